@@ -1,0 +1,63 @@
+"""Kernels from the Hugging Face Hub, through the `kernels` library.
+
+They are remote code: `auto` never picks them, and nothing is fetched until the user names one.
+"""
+
+from types import ModuleType
+
+import torch
+
+from ..errors import describe
+from .base import Backend, LibraryError, gpu_problems, import_library
+from .flash import Flash3
+from .sage import Sage
+from .sage3 import Sage3
+
+
+class FromHub(Backend):
+    automatic = False
+    repository: str
+    version: int
+    _loaded: ModuleType | None = None
+
+    def library(self) -> ModuleType:
+        if self._loaded is None:
+            self._loaded = self._load()
+        return self._loaded
+
+    def _load(self) -> ModuleType:
+        kernels = import_library("run `pip install kernels` with ComfyUI's Python", "kernels")
+        source = f"{self.repository} (version {self.version})"
+        try:
+            # Naming the repository as trusted also spares the online publisher check, which fails offline.
+            return kernels.get_kernel(self.repository, version=self.version, trust_remote_code=[self.repository])
+        except FileNotFoundError as error:
+            raise LibraryError(
+                f"{source} has no build for this system, GPU and torch {torch.__version__} ({describe(error)}); "
+                "the Hub has none for Windows"
+            ) from error
+        except Exception as error:
+            raise LibraryError(
+                f"{source} could not be loaded ({describe(error)}); its first use needs the internet and kernels 0.14"
+            ) from error
+
+
+class SageHub(FromHub, Sage):
+    name = "sage_hub"
+    repository, version = "SageAttention/sage-attention", 3
+
+    def _is_version_2(self) -> bool:
+        return True
+
+    def device_problems(self, device: torch.device) -> list[str]:
+        return gpu_problems(device, (80, 86, 89, 90, 120), "an NVIDIA GPU of the RTX 30 series or newer")
+
+
+class SageBlackwellHub(FromHub, Sage3):
+    name = "sage_blackwell_hub"
+    repository, version = "SageAttention/sage-blackwell", 1
+
+
+class Flash3Hub(FromHub, Flash3):
+    name = "flash3_hub"
+    repository, version = "kernels-community/flash-attn3", 1

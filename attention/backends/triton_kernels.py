@@ -1,0 +1,64 @@
+"""Our own kernels: `triton_int8` (INT8 QK, fp16 PV) and `triton_fp8` (INT8 QK, FP8 PV)."""
+
+from dataclasses import replace
+from types import ModuleType
+
+import torch
+
+from ..call import Call, Result
+from ..kernels.tiles import INTERPRETED, Tiles, tile_choices
+from ..precision import Precision
+from .base import HALF_DTYPES, Backend, Limits, Operands, gpu_problems, import_library, interpreted
+
+
+class TritonKernels(Backend):
+    sets_alarm = True
+    limits = Limits(
+        layouts=("NHD", "HND"),
+        head_dims=range(1, 257),
+        dtypes=(*HALF_DTYPES, torch.float32),
+        masks=True,
+        causal="any",
+        lse=True,
+        gqa=True,
+        side_streams=True,
+        any_strides=True,
+        offsets_64_bit=True,
+    )
+
+    def __init__(self, fp8: bool) -> None:
+        self.fp8 = fp8
+        self.name = "triton_fp8" if fp8 else "triton_int8"
+        self._tiles: dict[str, Tiles] = {}
+
+    def grade(self, device: torch.device) -> Precision:
+        return Precision.balanced if self.fp8 else Precision.high
+
+    def device_problems(self, device: torch.device) -> list[str]:
+        if interpreted(device):
+            return []
+        if self.fp8:
+            return gpu_problems(device, range(89, 200), "an NVIDIA GPU with FP8 (RTX 40 or newer)")
+        return gpu_problems(device, range(80, 200), "an NVIDIA GPU of the RTX 30 series or newer")
+
+    def library(self) -> ModuleType:
+        import_library("install the Triton that matches your torch (triton-windows on Windows)", "triton")
+        return import_library("Triton 3.3 or newer is needed", f"{__package__.rpartition('.')[0]}.kernels.launch")
+
+    def build(self) -> str:
+        return f"{import_library('', 'triton').__version__}{super().build()}"
+
+    def variants(self, call: Call) -> tuple[str, ...]:
+        choices: tuple[Tiles, ...] = (INTERPRETED,)
+        if call.device.type == "cuda":
+            capability = torch.cuda.get_device_capability(call.device)
+            choices = tile_choices(capability, call.head_dim, self.fp8, self.library().HAS_TMA)
+        self._tiles.update({tiles.name: tiles for tiles in choices})
+        return tuple(tiles.name for tiles in choices)
+
+    def run(self, operands: Operands, call: Call, variant: str) -> Result:
+        from ..kernels.launch import quantised_attention
+
+        q, k, v = operands[:3] if operands.layout == "NHD" else (x.transpose(1, 2) for x in operands[:3])
+        out, lse = quantised_attention(replace(call, q=q, k=k, v=v), self.fp8, self._tiles[variant])
+        return out if operands.layout == "NHD" else out.transpose(1, 2), lse

@@ -1,0 +1,35 @@
+"""Compares a sample of an output's rows with exact attention on the same activations."""
+
+import torch
+from torch import Tensor
+
+from .backends import NATIVE
+from .backends.base import Candidate
+from .call import Call
+from .handover import run_candidate
+from .kernels.reference import worst_head_error
+from .request import Request
+
+ROWS, LAST_ROWS = 64, 8
+
+
+def sampled_rows(queries: int, turn: int) -> list[int]:
+    """The last rows, where ragged tiles and wrapped offsets show, and an even spread that moves with each turn."""
+    if queries <= ROWS:
+        return list(range(queries))
+    span, count = queries - LAST_ROWS, ROWS - LAST_ROWS
+    spread = sorted((index * span // count + turn * 37) % span for index in range(count))
+    return spread + list(range(span, queries))
+
+
+def sampled_error(out: Tensor, call: Call, turn: int) -> float:
+    rows = torch.tensor(sampled_rows(call.queries, turn), device="cpu").to(call.device, non_blocking=True)
+    sample = call.query_rows(rows)
+    variants = NATIVE.variants(sample)
+    # The flash kernel splits the keys among the GPU's cores when queries are few, and plans nothing per shape.
+    exact, _ = run_candidate(Candidate(NATIVE, "flash" if "flash" in variants else variants[-1]), sample, Request())
+    return worst_head_error(out[:, rows], exact)
+
+
+def is_finite(x: Tensor) -> bool:
+    return bool(torch.linalg.vector_norm(x, torch.inf).isfinite())

@@ -1,0 +1,68 @@
+"""Remembers the backends that took a process down, so that the next start leaves them out."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from . import storage
+from .backends.base import Backend
+from .environment import describe_device
+from .errors import describe, is_gpu_fault
+
+
+def _prefix(backend: Backend, device: torch.device) -> Path:
+    """Another build, torch or GPU gets a fresh chance."""
+    key = storage.digest(describe_device(device), backend.build())[:8]
+    return storage.cache_folder() / "crashes" / f"{backend.name}-{key}"
+
+
+def _own_marker(backend: Backend, device: torch.device) -> Path:
+    return Path(f"{_prefix(backend, device)}-{os.getpid()}-{threading.get_ident() % 10**6}.json")
+
+
+def record(backend: Backend, device: torch.device, what_happened: str) -> None:
+    storage.write_json(_own_marker(backend, device), {"what_happened": what_happened})
+
+
+@contextlib.contextmanager
+def watched(backend: Backend, device: torch.device) -> Iterator[None]:
+    """Keeps a marker on disk for as long as the body runs, locked so that others can tell it from a crash."""
+    marker = _own_marker(backend, device)
+    with contextlib.ExitStack() as stack:
+        try:
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            stack.callback(_remove, marker.with_suffix(".lock"))
+            stack.enter_context(FileLock(marker.with_suffix(".lock")))
+        except OSError as error:
+            storage.report_unwritable(error)
+        record(backend, device, "the process ended during its trial")
+        faulted = False
+        try:
+            yield
+        except Exception as error:
+            if faulted := is_gpu_fault(error):
+                record(backend, device, f"its trial crashed the GPU ({describe(error)})")
+            raise
+        finally:
+            if not faulted:
+                _remove(marker)
+
+
+def earlier_crash(backend: Backend, device: torch.device) -> str | None:
+    prefix = _prefix(backend, device)
+    with contextlib.suppress(OSError):
+        for marker in sorted(prefix.parent.glob(f"{prefix.name}-*.json")):
+            with contextlib.suppress(Timeout), FileLock(marker.with_suffix(".lock"), timeout=0):
+                if what_happened := storage.read_json(marker).get("what_happened"):
+                    return f"it is left out because {what_happened}; to try it again, delete {marker} and restart"
+    return None
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

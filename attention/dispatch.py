@@ -1,0 +1,145 @@
+"""Serves one call: runs the chosen kernel, checks it when due, and redoes it with a safer one if it failed."""
+
+import functools
+import logging
+import math
+
+import torch
+from torch import Tensor
+
+from . import alarms, checking, selection
+from .backends import NATIVE
+from .backends.base import Candidate
+from .call import Call, Result
+from .errors import describe, is_gpu_fault, is_out_of_memory
+from .handover import handed_layout, run_candidate, run_in_head_groups
+from .precision import Precision
+from .request import INHERITED, Request, require
+from .run import NO_BLOCK, Layer, ModelCall, Run, current_model_call
+
+log = logging.getLogger("sagepatch")
+# A check costs about the same whatever the call, so long calls can afford more. Odd intervals reach both halves
+# of classifier-free guidance when those run apart.
+LONG_CALL_OPERATIONS, LONG_CALL_INTERVAL, SHORT_CALL_INTERVAL = 2e12, 9, 19
+OUT_OF_MEMORY = "ran out of memory"
+
+
+def serve(call: Call, request: Request, block: int = NO_BLOCK) -> Result:
+    """`block` overrides the block that the current model call was last told of."""
+    model_call = current_model_call()
+    if request.layout == INHERITED.layout:
+        inherited = Request() if model_call is None else model_call.request
+        request = inherited.as_exact() if request.precision == "exact" else inherited
+    if 0 in (*call.q.shape[:3], call.keys, call.v.shape[3]):
+        require(request, call.device)
+        out, lse = call.empty_result()
+        return out.zero_(), None if lse is None else lse.fill_(-torch.inf)
+    if model_call is not None:
+        if block != NO_BLOCK and block != model_call.block:
+            model_call.enter_block(block)
+        return _serve_layer(call, request, model_call)
+    alone = Run()
+    result = _serve_layer(call, request, ModelCall(alone))
+    for backend, fault, replacement in alone.report.redone:
+        _warn_once(f"SagePatch: {backend} {fault}, so the call was redone with {replacement}. No action is needed.")
+    return result
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
+
+
+def _serve_layer(call: Call, request: Request, model_call: ModelCall) -> Result:
+    run = model_call.run
+    if model_call.block in model_call.exact_blocks or call.keys in model_call.exact_keys:
+        request = request.as_exact()
+    route = selection.route_for(call, request, run.report)
+    # The route's kernel is part of the layer, so what is demoted or due never crosses streams or precisions.
+    layer = run.layer(model_call.block, model_call.position, call.device, route.label, route.first, request.precision)
+    model_call.position += 1
+    candidate = layer.demoted_to or route.first
+    while isinstance(outcome := _attempt(candidate, call, request, layer, model_call), str):
+        candidate = _demote(layer, candidate, outcome, call, request, run)
+
+    if not model_call.rehearsing:
+        layer.calls += 1
+        model_call.served += 1
+        run.report.add_call(candidate.name, route.label, route.passed_over)
+        if request.layout not in ("auto", layout := handed_layout(candidate.backend.limits_on(call.device), request)):
+            run.report.add_note(f"{candidate.backend.name} has one layout, {layout}, and was handed that.")
+    return outcome
+
+
+def _attempt(candidate: Candidate, call: Call, request: Request, layer: Layer, model_call: ModelCall) -> Result | str:
+    """The result, or what went wrong."""
+    run, backend = model_call.run, candidate.backend
+    run.backends_used.add((backend, call.device))
+    checked = run.checks and not model_call.rehearsing and not selection.capturing(call.device)
+    flags = run.alarms(call.device) if checked and model_call.deferring else None
+    call.alarm = None if flags is None else flags.slot(layer.number)
+    try:
+        if layer.head_groups > 1:
+            result = run_in_head_groups(candidate, call, request, layer.head_groups)
+        else:
+            result = run_candidate(candidate, call, request)
+        if checked and (fault := _fault(result[0], backend is NATIVE, call, request, layer, model_call)):
+            return fault
+    except Exception as error:
+        if is_gpu_fault(error) or candidate == selection.last_resort(call):
+            raise
+        return OUT_OF_MEMORY if is_out_of_memory(error) else f"raised {describe(error)}"
+
+    if flags is not None:
+        if not backend.sets_alarm:
+            alarms.watch(result[0], flags.slot(layer.number))
+        if backend is not NATIVE:  # Nothing could replace torch's own kernel, so its flag need not hold up the step.
+            flags.wait_for_work_so_far()
+        model_call.unread.add(call.device)
+    return result
+
+
+def _fault(out: Tensor, native: bool, call: Call, request: Request, layer: Layer, model_call: ModelCall) -> str | None:
+    """The checks that wait for the GPU."""
+    run = model_call.run
+    # torch's own kernel is looked at only to find out why a model call is being repeated.
+    if not model_call.deferring and (run.report.repeated_model_calls or not native) and not checking.is_finite(out):
+        if not native:
+            exact, _ = run_candidate(selection.exact(call, request, run.report), call, request)
+            if checking.is_finite(exact):
+                return "gave NaN or infinity"
+            out.copy_(exact)
+        run.exact_was_not_finite = True
+        return None
+    if native or not _check_is_due(layer, call):
+        return None
+    bound = Precision[request.precision].bound(out.dtype)
+    error = checking.sampled_error(out, call, layer.calls + layer.number)
+    run.report.add_check(min(call.queries, checking.ROWS), error if error <= bound else 0.0)
+    # What is not finite sets its flag, and is dealt with when the model call is repeated.
+    return f"was more than {bound * 100:g}% off" if bound < error < math.inf else None
+
+
+def _demote(layer: Layer, failed: Candidate, fault: str, call: Call, request: Request, run: Run) -> Candidate:
+    """Moves the layer to a safer kernel for the rest of the run."""
+    if fault == OUT_OF_MEMORY and layer.head_groups < call.kv_heads:
+        layer.head_groups *= 4
+        safer, replacement = failed, f"{failed.backend.name} in head groups"
+    else:
+        layer.head_groups = 1
+        if failed.backend is NATIVE:
+            safer = selection.last_resort(call)
+        elif fault == OUT_OF_MEMORY:
+            safer = selection.exact(call, request, run.report)
+        else:
+            safer = selection.next_safer(failed, call, request, run.report)
+        replacement = safer.backend.name
+    run.report.add_redo(failed.backend.name, fault, replacement, layer.name)
+    layer.demoted_to = safer
+    return safer
+
+
+def _check_is_due(layer: Layer, call: Call) -> bool:
+    """At a layer's first call, then at intervals, staggered so that every step checks some layers."""
+    interval = LONG_CALL_INTERVAL if call.operations >= LONG_CALL_OPERATIONS else SHORT_CALL_INTERVAL
+    return layer.calls == 0 or (layer.calls + layer.number) % interval == 0

@@ -1,0 +1,30 @@
+"""What this package raises. Every message names the cause and the cure."""
+
+import torch
+
+
+class BadInputError(ValueError):
+    """The arguments do not describe an attention call."""
+
+
+class BackendUnavailableError(RuntimeError):
+    """The backend that was asked for by name cannot run on this machine."""
+
+
+class NonFiniteError(RuntimeError):
+    """Sampling has met NaN or infinity that no other backend can repair."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower()
+
+
+def is_gpu_fault(error: BaseException) -> bool:
+    """True for the CUDA errors after which this process cannot use the GPU again."""
+    faults = ("illegal memory access", "illegal instruction", "misaligned address", "unspecified launch failure")
+    return any(fault in str(error).lower() for fault in faults)
+
+
+def describe(error: BaseException) -> str:
+    first_line = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
+    return f"{type(error).__name__}: {first_line[:200]}".removesuffix(": ")

@@ -1,0 +1,1 @@
+"""Our Triton kernels. Only `reference` and `tiles` can be imported without Triton."""

@@ -1,0 +1,128 @@
+"""The plan: for each class of call, how fast each kernel is on this GPU. From memory, else disk, else measured now.
+
+It holds speeds alone. What checking finds is never stored, so one model's data cannot change another's result.
+"""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from . import storage
+from .backends.base import Candidate
+from .call import Call
+from .environment import describe_device
+from .errors import is_gpu_fault, is_out_of_memory
+from .handover import run_candidate
+from .report import Report
+from .request import Request
+from .timing import time_interleaved
+
+FORMAT = 1
+NEAR_TIE = 1.015
+# Wan 1.3B at 480p just fits: 19 ms a call with SDPA on an H100. Fewer heads would leave a large GPU's last wave
+# half empty, and rank the kernels wrongly.
+MOST_OPERATIONS = 7e12
+MOST_QUERY_ELEMENTS = 2**26
+ROUNDS, SECONDS, HOPELESS = 9, 2.0, 1.3
+
+_in_memory: dict[Path, dict[str, float]] = {}
+
+
+def call_class(call: Call, request: Request) -> str:
+    """Sizes count in steps of √2. Memory order counts, because some kernels then need a copy of their output."""
+    queries, keys, slices = (round(2 * math.log2(size)) for size in (call.queries, call.keys, call.batch * call.heads))
+    order = "NHD" if call.q.stride(1) >= call.q.stride(2) else "HND"
+    return f"{call.features} q{queries} k{keys} h{slices} {order} {request.layout} {request.permute_fix}"
+
+
+def ranked(
+    candidates: list[Candidate], call: Call, request: Request, admit: Callable[[Candidate], bool], report: Report
+) -> list[Candidate]:
+    """Fastest first. Kernels that could not be timed come last."""
+    if len(candidates) < 2:
+        return candidates
+    key = {
+        "format": FORMAT,
+        "device": describe_device(call.device),
+        "class": call_class(call, request),
+        "builds": {candidate.name: candidate.backend.build() for candidate in candidates},
+    }
+    # A file for each entry: processes that share the folder never overwrite each other's measurements.
+    path = storage.cache_folder() / "plans" / f"{storage.digest(key)}.json"
+    times = _in_memory.get(path) or _stored(path, key)
+    if not times:
+        times, complete = _measure(candidates, _capped(call), request, admit, report)
+        if complete:
+            storage.write_json(path, {"key": key, "milliseconds": times})
+    _in_memory[path] = times
+    return _by_speed(candidates, times, call)
+
+
+def forget() -> None:
+    _in_memory.clear()
+
+
+def _stored(path: Path, key: dict[str, Any]) -> dict[str, float]:
+    entry = storage.read_json(path)
+    times = entry.get("milliseconds")
+    if entry.get("key") != key or not isinstance(times, dict):
+        return {}
+    sound = all(name in key["builds"] and isinstance(ms, float) and 0 < ms < math.inf for name, ms in times.items())
+    return times if sound else {}
+
+
+def _by_speed(candidates: list[Candidate], times: dict[str, float], call: Call) -> list[Candidate]:
+    def ms(candidate: Candidate) -> float:
+        return times.get(candidate.name, math.inf)
+
+    remaining, order = sorted(candidates, key=ms), []
+    while remaining:
+        tied = [candidate for candidate in remaining if ms(candidate) <= ms(remaining[0]) * NEAR_TIE]
+        order.append(min(tied, key=lambda candidate: candidate.backend.grade(call.device)))
+        remaining.remove(order[-1])
+    return order
+
+
+def _capped(call: Call) -> Call:
+    """Views of the real tensors, so measuring never needs more memory than the call itself.
+
+    Heads go first, since fewer queries would overweight the cost of quantising K and V.
+    """
+
+    def excess(part: Call) -> int:
+        return math.ceil(max(part.operations / MOST_OPERATIONS, part.q.numel() / MOST_QUERY_ELEMENTS))
+
+    call = call.batch_part(slice(math.ceil(call.batch / excess(call))))
+    _, call = next(call.head_groups(excess(call)))
+    if call.causal:  # Its first queries would see almost no keys.
+        return call
+    return call.first_queries(math.ceil(call.queries / excess(call)))
+
+
+def _measure(
+    candidates: list[Candidate], call: Call, request: Request, admit: Callable[[Candidate], bool], report: Report
+) -> tuple[dict[str, float], bool]:
+    """The times, and whether they are worth keeping: a shortage of memory passes."""
+    started, complete = time.perf_counter(), True
+    runs: dict[str, Callable[[], object]] = {}
+    for candidate in filter(admit, candidates):
+        run = functools.partial(run_candidate, candidate, call, request)
+        try:
+            run()
+            runs[candidate.name] = run
+        except Exception as error:
+            if is_gpu_fault(error):
+                raise
+            complete = complete and not is_out_of_memory(error)
+    warmed = time.perf_counter()
+    try:
+        times = time_interleaved(runs, call.device, ROUNDS, SECONDS, HOPELESS) if runs else {}
+    except Exception as error:
+        if is_gpu_fault(error):
+            raise
+        times, complete = {}, False
+    report.add_preparation(compiling=warmed - started, measuring=time.perf_counter() - warmed)
+    return times, complete

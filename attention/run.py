@@ -1,0 +1,149 @@
+"""What is known during one sampling run. It lives behind the op, so it costs no guard and no recompile."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import torch
+
+from . import crashes
+from .alarms import Alarms
+from .backends import NATIVE
+from .backends.base import Backend, Candidate
+from .errors import NonFiniteError, describe, is_gpu_fault
+from .report import Report
+from .request import Request
+
+Output = TypeVar("Output")
+NO_BLOCK = -1
+
+
+@dataclass(slots=True)
+class Layer:
+    """One place in the model that calls attention, with one shape."""
+
+    name: str
+    number: int
+    calls: int = 0
+    demoted_to: Candidate | None = None
+    head_groups: int = 1  # More after running out of memory.
+
+
+class Run:
+    """The layers, flags and report of one run. Threads may share it, each on its own device."""
+
+    def __init__(self, checks: bool = True) -> None:
+        self.checks = checks
+        self.report = Report()
+        self.exact_was_not_finite = False
+        self.backends_used: set[tuple[Backend, torch.device]] = set()
+        self._layers: dict[tuple[object, ...], Layer] = {}
+        self._alarms: dict[torch.device, Alarms] = {}
+
+    def layer(self, block: int, position: int, *kind: object) -> Layer:
+        key = (block, position, *kind)
+        if key not in self._layers:
+            name = f"call {position + 1}" if block == NO_BLOCK else f"block {block}, call {position + 1}"
+            self._layers[key] = Layer(name, len(self._layers))
+        return self._layers[key]
+
+    def alarms(self, device: torch.device) -> Alarms:
+        if device not in self._alarms:
+            self._alarms[device] = Alarms(device)
+        return self._alarms[device]
+
+    def finish(self) -> None:
+        """Reads the flags that torch's own kernels may have set since the last read."""
+        for alarms in self._alarms.values():
+            alarms.wait_for_work_so_far()
+            self.exact_was_not_finite |= alarms.any_set()
+
+    def remember_crash(self, error: BaseException) -> None:
+        """A GPU fault surfaces at some later call, so every third-party kernel that ran is suspect."""
+        if is_gpu_fault(error):
+            for backend, device in self.backends_used:
+                if backend is not NATIVE:
+                    crashes.record(backend, device, f"the GPU crashed in a run that used it ({describe(error)})")
+
+
+@dataclass
+class ModelCall:
+    """One pass through a model, on one thread."""
+
+    run: Run
+    request: Request = field(default_factory=Request)
+    exact_blocks: frozenset[int] = frozenset()
+    exact_keys: frozenset[int] = frozenset()  # Calls with one of these key counts stay exact.
+    block: int = NO_BLOCK
+    position: int = 0
+    # True while someone will read the flags and repeat the call. Otherwise each output is looked at at once.
+    deferring: bool = False
+    rehearsing: bool = False
+    served: int = 0
+    unread: set[torch.device] = field(default_factory=set)
+
+    @contextlib.contextmanager
+    def as_current(self) -> Iterator[None]:
+        """Attention calls on this thread belong to it while the context lasts."""
+        previous, _current.call = _current.call, self
+        try:
+            yield
+        finally:
+            _current.call = previous
+
+    def enter_block(self, block: int) -> None:
+        self.block, self.position = block, 0
+
+    def guarded(self, compute: Callable[[], Output]) -> Output:
+        """Runs `compute`, which must be repeatable, and again with care if any attention output was not finite."""
+        if self.run.exact_was_not_finite:  # It will be again, and repeating would double the cost of every step.
+            return compute()
+        was_deferring, start = self.deferring, (self.block, self.position)
+        try:
+            self.deferring = True
+            output = compute()
+            raised = [alarms for alarms in map(self.run.alarms, self.unread) if alarms.any_set()]
+            self.unread.clear()
+            if not raised:
+                return output
+            del output
+            for alarms in raised:
+                alarms.clear()
+            self.deferring, (self.block, self.position), served_before = False, start, self.served
+            self.run.report.repeated_model_calls += 1
+            output = compute()
+            if self.served == served_before:
+                raise NonFiniteError(
+                    "Attention gave NaN, and a step-caching node kept the damaged result, so SagePatch could not "
+                    "redo it. Set precision to `exact`, or remove the caching node."
+                )
+            return output
+        finally:
+            self.deferring = was_deferring
+
+
+class _PerThread(threading.local):
+    call: ModelCall | None = None
+
+
+_current = _PerThread()
+
+
+def current_model_call() -> ModelCall | None:
+    return _current.call
+
+
+def rehearsal() -> contextlib.AbstractContextManager[object]:
+    """Marks this point of a model call. Inside the context, calls from here on run again as they did, uncounted."""
+    call = _current.call
+    return contextlib.nullcontext() if call is None else replace(call, rehearsing=True, unread=set()).as_current()
+
+
+@contextlib.contextmanager
+def recording(checks: bool = True) -> Iterator[Report]:
+    """Collects a report of the `attend` calls inside."""
+    run = Run(checks)
+    with ModelCall(run).as_current():
+        yield run.report

@@ -1,0 +1,159 @@
+"""Which kernels may serve a call, and in which order."""
+
+import threading
+import time
+from dataclasses import dataclass, field
+
+import torch
+
+from . import admission, plan
+from .backends import BACKENDS, NATIVE
+from .backends.base import Backend, Candidate, interpreted, on_side_stream
+from .call import Call
+from .errors import BackendUnavailableError, BadInputError
+from .precision import Precision
+from .report import Report
+from .request import Request, cannot_run, require
+
+# Below this, quantising costs more than it saves, and centring K makes the error larger.
+FEWEST_KEYS_TO_QUANTISE = 128
+MOST_ROUTES = 4096
+
+# One thread measures at a time: two would disturb each other's times.
+_lock = threading.RLock()
+_routes: dict[tuple[object, ...], "Route"] = {}
+_problems: dict[tuple[Backend, torch.device], list[str]] = {}
+_verdicts: dict[tuple[Candidate, torch.device, str], str | None] = {}
+
+
+@dataclass
+class Route:
+    """The answer for one exact shape and request."""
+
+    first: Candidate
+    label: str
+    passed_over: dict[str, str] = field(default_factory=dict)  # Backend to reason, for the report.
+
+
+def route_for(call: Call, request: Request, report: Report) -> Route:
+    mask = call.mask
+    key = (
+        request, call.q.shape, call.k.shape, call.v.shape[3], call.q.stride(), call.q.dtype, call.device,
+        None if mask is None else (mask.shape, mask.dtype), call.scale > 0, call.causal, call.wants_lse,
+        on_side_stream(call.device),
+    )  # fmt: skip
+    if (route := _routes.get(key)) is None:
+        if capturing(call.device):
+            raise BadInputError(
+                "Attention cannot be measured while a CUDA graph is being captured. "
+                "Run the same call once on a side stream before the capture."
+            )
+        with _lock:
+            if len(_routes) >= MOST_ROUTES:
+                _routes.clear()
+            route = _routes[key] = _find_route(call, request, report)
+    return route
+
+
+def next_safer(failed: Candidate, call: Call, request: Request, report: Report) -> Candidate:
+    """The fastest kernel of a better grade; after an exact one, torch's own."""
+    with _lock:
+        grade = failed.backend.grade(call.device)
+        if grade is Precision.exact:
+            return exact(call, request, report)
+        return _fastest(_automatic(call, Precision(grade - 1)), call, request, report, {}) or last_resort(call)
+
+
+def exact(call: Call, request: Request, report: Report) -> Candidate:
+    """The fastest of torch's own kernels."""
+    return route_for(call, request._replace(backend="native"), report).first
+
+
+def try_out(request: Request, device: torch.device, dtype: torch.dtype) -> None:
+    """Raises if the request cannot be met, or names a backend that fails even at the plainest call."""
+    require(request, device)
+    if request.backend in ("auto", NATIVE.name):
+        return
+    backend = BACKENDS[request.backend]
+    dtypes = backend.limits_on(device).dtypes
+    x = torch.empty(1, 128, 2, 128, device=device, dtype=dtype if dtype in dtypes else dtypes[0])
+    plain, objections = Call(x, x, x, None, 1.0), []
+    with _lock:
+        for variant in backend.variants(plain):
+            if (objection := _verdict(Candidate(backend, variant), plain)) is None:
+                return
+            objections.append(objection)
+    raise BackendUnavailableError(cannot_run(backend.name, objections[:1]))
+
+
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def forget() -> None:
+    """Drops what this process has learnt, as a restart would."""
+    with _lock:
+        for learnt in (_routes, _problems, _verdicts):
+            learnt.clear()
+        plan.forget()
+
+
+def _find_route(call: Call, request: Request, report: Report) -> Route:
+    require(request, call.device)
+    passed_over: dict[str, str] = {}
+    if request.backend != "auto":
+        named = BACKENDS[request.backend]
+        if refusals := named.refusals(call):
+            passed_over[named.name] = "it " + " and ".join(refusals)
+        elif first := _fastest([named], call, request, report, passed_over):
+            return Route(first, call.label)
+        else:
+            try_out(request, call.device, call.q.dtype)
+    first = _fastest(_automatic(call, Precision[request.precision]), call, request, report, passed_over)
+    return Route(first or last_resort(call), call.label, passed_over)
+
+
+def _automatic(call: Call, precision: Precision) -> list[Backend]:
+    if call.keys < FEWEST_KEYS_TO_QUANTISE:
+        precision = Precision.exact
+    if interpreted(call.device):  # A thousand times slower than SDPA, and slow to time.
+        return [b for b in BACKENDS.values() if not b.needs_gpu and _qualifies(b, call, precision)]
+    return [backend for backend in BACKENDS.values() if _qualifies(backend, call, precision)]
+
+
+def _qualifies(backend: Backend, call: Call, precision: Precision) -> bool:
+    if not backend.automatic:
+        return False
+    if (backend, call.device) not in _problems:
+        _problems[backend, call.device] = backend.problems(call.device)
+    return (
+        not _problems[backend, call.device] and backend.grade(call.device) <= precision and not backend.refusals(call)
+    )
+
+
+def _fastest(
+    backends: list[Backend], call: Call, request: Request, report: Report, passed_over: dict[str, str]
+) -> Candidate | None:
+    def admit(candidate: Candidate) -> bool:
+        return candidate == last_resort(call) or _verdict(candidate, call) is None
+
+    candidates = [Candidate(backend, variant) for backend in backends for variant in backend.variants(call)]
+    order = plan.ranked(candidates, call, request, admit, report)
+    started = time.perf_counter()
+    first = next(filter(admit, order), None)
+    report.add_preparation(compiling=time.perf_counter() - started)
+    for candidate in candidates:
+        if verdict := _verdicts.get((candidate, call.device, call.features)):
+            passed_over[candidate.name] = verdict
+    return first
+
+
+def _verdict(candidate: Candidate, call: Call) -> str | None:
+    key = (candidate, call.device, call.features)
+    if key not in _verdicts:
+        _verdicts[key] = admission.objection(candidate, call)
+    return _verdicts[key]
+
+
+def last_resort(call: Call) -> Candidate:
+    return Candidate(NATIVE, NATIVE.variants(call)[-1])

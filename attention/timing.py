@@ -1,0 +1,60 @@
+"""Times several functions against each other, interleaved, so that a drifting clock speed favours none."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+SAMPLE_MS = 4.0
+MOST_CALLS_PER_SAMPLE = 20
+FEWEST_ROUNDS = 2
+
+
+def time_interleaved(
+    functions: Mapping[str, Callable[[], object]],
+    device: torch.device,
+    rounds: int,
+    seconds: float,
+    drop_slower_than: float = float("inf"),
+) -> dict[str, float]:
+    """Median milliseconds a call, for functions that have run before.
+
+    Stops after `rounds`, or earlier once `seconds` are spent. A function that is `drop_slower_than` times
+    as slow as the best keeps the time that it has.
+    """
+    deadline = time.perf_counter() + seconds
+    estimates = {name: max(_sample(function, device, 1), 1e-3) for name, function in functions.items()}
+    calls = {name: max(1, min(MOST_CALLS_PER_SAMPLE, round(SAMPLE_MS / ms))) for name, ms in estimates.items()}
+    samples: dict[str, list[float]] = {name: [] for name in functions}
+    racing, order = list(functions), random.Random(0)
+    for finished in range(1, rounds + 1):
+        for name in racing:
+            samples[name].append(_sample(functions[name], device, calls[name]))
+        if finished >= FEWEST_ROUNDS:
+            if time.perf_counter() > deadline:
+                break
+            best = min(min(samples[name]) for name in racing)
+            racing = [name for name in racing if min(samples[name]) <= best * drop_slower_than]
+        order.shuffle(racing)  # A kernel runs slower after one that has heated the card.
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _sample(function: Callable[[], object], device: torch.device, calls: int) -> float:
+    """Calls run back to back, as in a model: whichever of host and GPU is slower sets the time."""
+    if device.type != "cuda":
+        started = time.perf_counter()
+        for _ in range(calls):
+            function()
+        return (time.perf_counter() - started) * 1000 / calls
+    stream = torch.cuda.current_stream(device)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    if calls > 1:
+        function()  # Fills the queue, so that the first launch's latency is not counted.
+    start.record(stream)
+    for _ in range(calls):
+        function()
+    end.record(stream)
+    end.synchronize()
+    return start.elapsed_time(end) / calls

@@ -1,0 +1,55 @@
+"""Q, K and V of a trained model: layer 5 of DINOv2-small, looking at ComfyUI's example picture."""
+
+import functools
+import re
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ..attention.errors import describe
+from ..attention.storage import cache_folder
+from .comfyui import find_comfyui
+from .errors import CommandError
+
+MODEL, LAYER, PIXELS = "facebook/dinov2-small", 5, 518
+
+
+def dinov2_activations() -> tuple[Tensor, ...]:
+    """NHD, in bf16. Kept in the cache folder, so that a machine without internet can be given the file."""
+    path = cache_folder() / "dinov2.safetensors"
+    if not path.exists():
+        try:
+            captured = _capture()
+        except (ImportError, OSError) as error:
+            raise CommandError(
+                f"{MODEL} could not be loaded ({describe(error)}). It needs transformers and the internet; "
+                "or leave out --dinov2."
+            ) from error
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(captured, path)
+    tensors = load_file(path)
+    return tensors["q"], tensors["k"], tensors["v"]
+
+
+@torch.no_grad()
+def _capture() -> dict[str, Tensor]:
+    import numpy
+    from PIL import Image
+    from transformers import AutoModel
+
+    picture = Image.open(find_comfyui() / "input" / "example.png").convert("RGB").resize((PIXELS, PIXELS))
+    pixels = torch.from_numpy(numpy.array(picture)) / 255
+    pixels = (pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    model = AutoModel.from_pretrained(MODEL)
+    captured: dict[str, Tensor] = {}
+
+    def keep(letter: str, _module: object, _inputs: object, output: Tensor) -> None:
+        captured[letter] = output.unflatten(2, (model.config.num_attention_heads, -1)).bfloat16()
+
+    for name, module in model.named_modules():
+        # The names differ between releases of transformers.
+        if match := re.search(rf"layers?\.{LAYER}\..*\.(query|key|value|[qkv]_proj)$", name):
+            module.register_forward_hook(functools.partial(keep, match[1][0]))
+    model(pixels.permute(2, 0, 1)[None])
+    return captured

@@ -1,0 +1,53 @@
+"""`sagepatch bench`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..attention.environment import describe_device
+from . import bench_attention, bench_steps
+from .activations import dinov2_activations
+from .errors import CommandError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("--table", choices=("attention", "steps", "both"), default="both")
+    option("--json", type=Path, metavar="FILE", help="also write the figures there")
+    option("--cases", nargs="+", choices=bench_attention.CASES, help="attention shapes (default: the six real ones)")
+    option("--dinov2", action="store_true", help="add errors on a trained model; downloads facebook/dinov2-small once")
+    option("--models", nargs="+", choices=bench_steps.MODELS, help="default: flux and wan")
+    option("--rows", nargs="+", metavar="ROW", help="ways to sample, as the table names them (default: all)")
+    option("--steps", type=int, default=7, help="steps in each run (default: 7)")
+    option("--rounds", type=int, default=2, help="timed runs of each row, interleaved (default: 2)")
+    option("--vram", choices=("full", "dynamic"), default="full", help="--highvram, or ComfyUI's default")
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.steps < 2 or options.rounds < 1:
+        raise CommandError("A step's time needs --steps of 2 or more and --rounds of 1 or more.")
+    if options.json and not options.json.resolve().parent.is_dir():
+        raise CommandError(f"The folder of {options.json} does not exist. Create it first.")
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    on_gpu = device.type == "cuda"
+    figures: dict[str, Any] = {"device": describe_device(device)}
+    print(figures["device"] + ("" if on_gpu else ". There is no GPU, so small sizes are the default."), flush=True)
+    rows = bench_steps.chosen_rows(options.rows, device)
+    try:
+        if options.table != "steps":
+            cases = options.cases or (bench_attention.REAL_CASES if on_gpu else ["small"])
+            trained = dinov2_activations() if options.dinov2 else None
+            figures["attention"] = bench_attention.measure(cases, trained, device)
+            print(bench_attention.as_text(figures["attention"]), flush=True)
+        if options.table != "attention":
+            figures["steps"] = []
+            for model in options.models or (["flux", "wan"] if on_gpu else ["small-wan"]):
+                figures["steps"].append(bench_steps.measure(model, rows, options.steps, options.rounds, options.vram))
+                print(bench_steps.as_text(figures["steps"][-1]), flush=True)
+    finally:
+        if options.json:
+            options.json.write_text(json.dumps(figures, indent=1), encoding="utf-8")
+    return 0

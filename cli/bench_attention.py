@@ -1,0 +1,141 @@
+"""The benchmark's first table: one attention call, every installed kernel and `auto`, interleaved."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..attention import attend, recording
+from ..attention.backends import BACKENDS
+from ..attention.backends.base import Candidate
+from ..attention.call import Call
+from ..attention.checking import sampled_rows
+from ..attention.errors import describe, is_gpu_fault
+from ..attention.handover import run_candidate
+from ..attention.kernels.reference import reference_attention
+from ..attention.precision import Precision
+from ..attention.request import Request
+from ..attention.timing import time_interleaved
+from .tables import table
+
+# (batch, queries, keys, heads, head size)
+CASES = {
+    "sdxl": (2, 4096, 4096, 10, 64),
+    "flux-1024": (1, 4608, 4608, 24, 128),
+    "flux-2048": (1, 16896, 16896, 24, 128),
+    "wan-480p": (1, 32760, 32760, 12, 128),
+    "wan-720p": (1, 75600, 75600, 40, 128),
+    "wan-cross": (1, 32760, 512, 12, 128),
+    "small": (1, 128, 256, 2, 64),
+}
+REAL_CASES = [name for name in CASES if name != "small"]
+ROUNDS, SECONDS = 15, 10.0
+Figures = dict[str, dict[str, Any]]
+
+
+@torch.inference_mode()
+def measure(cases: Sequence[str], trained: Sequence[Tensor] | None, device: torch.device) -> dict[str, Any]:
+    timed = {}
+    for name in cases:
+        try:
+            timed[name] = _time_case(_random_call(CASES[name], device))
+        except torch.OutOfMemoryError:
+            print(f"{name} is left out: it does not fit this GPU's memory.")
+    outliers = _random_call(CASES["flux-1024" if device.type == "cuda" else "small"], device)
+    for x in (outliers.q, outliers.k):
+        x[..., :2] *= 8
+    awkward = {"two Q and K channels 8x larger": outliers}
+    if trained is not None:
+        q, k, v = (x.to(device) for x in trained)
+        awkward["DINOv2 layer 5"] = Call(q, k, v, None, q.shape[3] ** -0.5)
+    return {"cases": timed, "errors": {name: _assess(_kernels(call), call) for name, call in awkward.items()}}
+
+
+def _random_call(shape: tuple[int, ...], device: torch.device) -> Call:
+    batch, queries, keys, heads, dim = shape
+    normal = functools.partial(
+        torch.randn, generator=torch.Generator(device).manual_seed(0), device=device, dtype=torch.bfloat16
+    )
+    q, k, v = (normal(batch, tokens, heads, dim) for tokens in (queries, keys, keys))
+    return Call(q, k, v, None, dim**-0.5)
+
+
+def _kernels(call: Call) -> dict[str, Callable[[], Any]]:
+    def output(candidate: Candidate) -> Tensor:
+        return run_candidate(candidate, call, Request())[0]
+
+    usable = [b for b in BACKENDS.values() if b.automatic and not b.problems(call.device) and not b.refusals(call)]
+    candidates = [Candidate(backend, variant) for backend in usable for variant in backend.variants(call)]
+    return {candidate.name: functools.partial(output, candidate) for candidate in candidates}
+
+
+def _time_case(call: Call) -> dict[str, Any]:
+    kernels = _kernels(call)
+    kernels["auto"] = functools.partial(attend, call.q, call.k, call.v)
+    with recording(checks=False) as report:
+        figures = _assess(kernels, call)
+        working = {name: kernel for name, kernel in kernels.items() if "error" in figures[name]}
+        for name, ms in time_interleaved(working, call.device, ROUNDS, SECONDS).items():
+            figures[name]["ms"] = ms
+    admissible = [
+        figures[name]["ms"]
+        for name in working
+        if name != "auto" and BACKENDS[name.partition("/")[0]].grade(call.device) <= Precision.balanced
+    ]
+    if "auto" in working:
+        figures["auto"].update(
+            chose=next(iter(report.calls))[0],
+            over_fastest=figures["auto"]["ms"] / min(admissible),
+            measuring_seconds=report.measuring_seconds,
+        )
+    return figures
+
+
+def _assess(kernels: dict[str, Callable[[], Any]], call: Call) -> Figures:
+    """Each kernel's error on sampled rows against float64, and its peak memory in sizes of Q."""
+    rows = torch.tensor(sampled_rows(call.queries, 0), device=call.device)
+    exact, _ = reference_attention(call.q[:, rows], call.k, call.v)
+    figures: Figures = {}
+    for name, kernel in kernels.items():
+        try:
+            figures[name] = {"error": float((kernel()[:, rows] - exact).norm() / exact.norm())}
+            if call.q.is_cuda:
+                torch.cuda.reset_peak_memory_stats()
+                before = torch.cuda.memory_allocated()
+                kernel()
+                figures[name]["peak_memory"] = (torch.cuda.max_memory_allocated() - before) / call.q.nbytes
+        except Exception as error:
+            if is_gpu_fault(error):
+                raise
+            figures[name] = {"failed": describe(error)}
+    return figures
+
+
+def as_text(figures: dict[str, Any]) -> str:
+    cases, errors = figures["cases"], figures["errors"]
+    names = list(dict.fromkeys(name for column in (*cases.values(), *errors.values()) for name in column))
+    autos = [(case, column["auto"]) for case, column in cases.items() if "chose" in column["auto"]]
+    failures = {f"{name}: {c[name]['failed']}" for c in cases.values() for name in c if "failed" in c[name]}
+    return "\n\n".join(
+        [
+            "\nOne attention call in bf16: milliseconds, error against float64, peak memory in sizes of Q",
+            table(["kernel", *cases], [[name, *(_cell(c.get(name)) for c in cases.values())] for name in names]),
+            table(
+                ["case", "auto chose", "over the fastest", "measuring took"],
+                [[n, a["chose"], f"{a['over_fastest'] - 1:+.1%}", f"{a['measuring_seconds']:.1f} s"] for n, a in autos],
+            ),
+            table(["error", *errors], [[n, *(_cell(c.get(n)) for c in errors.values())] for n in names if n != "auto"]),
+            *sorted(failures),
+        ]
+    )
+
+
+def _cell(figures: dict[str, Any] | None) -> str:
+    if figures is None or "failed" in figures:
+        return "refused" if figures is None else "failed"
+    if "ms" not in figures:
+        return f"{figures['error']:.1%}"
+    memory = f", {figures['peak_memory']:.1f}" if "peak_memory" in figures else ""
+    return f"{figures['ms']:.4g}, {figures['error']:.1%}{memory}"

@@ -1,0 +1,115 @@
+"""The benchmark's second table: whole sampling steps through a real ComfyUI server, interleaved."""
+
+import statistics
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..attention.backends import BACKENDS
+from .errors import CommandError
+from .server import Outcome, Server, device_flags
+from .tables import table
+from .workflows import Node, attention_node, compile_node, sampling_workflow, trial_attention_node
+
+MODELS = ("flux", "wan", "demo-wan", "small-flux", "small-wan", "small-sd")
+Rows = dict[str, list[Node]]
+
+
+def chosen_rows(names: Sequence[str] | None, device: torch.device) -> Rows:
+    """Stock is always there, and first."""
+    rows: Rows = {
+        "stock": [],
+        "compile": [compile_node()],
+        "auto+compile": [attention_node(), compile_node()],
+        "unchecked+compile": [trial_attention_node("unchecked"), compile_node()],
+        "auto": [attention_node()],
+    }
+    for name, backend in BACKENDS.items():
+        if backend.automatic and not backend.problems(device):
+            patch = attention_node(backend=name, precision="fast" if name == "sage3" else "balanced")
+            rows |= {name: [patch], f"{name}+compile": [patch, compile_node()]}
+    if "sage" in rows:
+        rows["host-sage"] = [trial_attention_node("host_sage")]
+    rows["attention-zeroed"] = [trial_attention_node("zeroed")]
+    rows["TorchCompileModel"] = [("TorchCompileModel", {"backend": "inductor"})]
+    if unknown := [name for name in names or () if name not in rows]:
+        raise CommandError(f"This machine has no row {unknown[0]!r}. Use any of: {', '.join(rows)}.")
+    return rows if names is None else {name: rows[name] for name in ("stock", *names)}
+
+
+def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[str, Any]:
+    flags = device_flags() or (["--highvram"] if vram == "full" else [])
+    outcomes: dict[str, list[Outcome]] = {name: [] for name in rows}
+    failures: dict[str, str] = {}
+    with tempfile.TemporaryDirectory() as folder, Server(Path(folder), flags) as server:
+        for round_number in range(rounds + 1):  # The first compiles and measures, and needs few steps.
+            for name in [name for name in rows if name not in failures]:
+                try:
+                    outcomes[name].append(
+                        server.run(sampling_workflow(model, rows[name], steps if round_number else 2))
+                    )
+                except CommandError as error:
+                    if name == "stock":
+                        raise
+                    failures[name] = str(error).splitlines()[0]
+        log = server.log()
+    return {
+        "model": model,
+        "steps": steps,
+        "dynamic_vram": "prepared for dynamic VRAM" in log,
+        "kitchen_cuda": "comfy_kitchen backend cuda: {'available': True, 'disabled': False" in log,
+        "rows": {name: _figures(runs, outcomes["stock"]) for name, runs in outcomes.items() if name not in failures},
+        "failures": failures,
+    }
+
+
+def _figures(runs: list[Outcome], stock: list[Outcome]) -> dict[str, Any]:
+    def step_ms(outcomes: list[Outcome]) -> float:
+        return statistics.median(ms for outcome in outcomes[1:] for ms in outcome.step_ms[1:])
+
+    first, last = runs[0], runs[-1]
+    return {
+        "step_ms": step_ms(runs),
+        "speed_up": step_ms(stock) / step_ms(runs),
+        "run_ms": statistics.median(sum(outcome.step_ms) for outcome in runs[1:]),
+        "first_step_seconds": first.step_ms[0] / 1000,
+        "error": last.error_against(stock[-1]),
+        "repeats_exactly": all(torch.equal(outcome.latent, last.latent) for outcome in runs[1:]),
+        "peak_bytes": last.peak_bytes,
+        "first_run": {"attention": first.attention, "compile": first.compile},
+        "last_run": {"attention": last.attention, "compile": last.compile},
+    }
+
+
+def as_text(figures: dict[str, Any]) -> str:
+    rows = [
+        [
+            name,
+            f"{row['step_ms']:.1f}",
+            f"{row['speed_up']:.2f}x",
+            f"{row['error']:.2%}",
+            f"{row['run_ms']:.0f}",
+            f"{row['first_step_seconds']:.1f}",
+            f"{row['peak_bytes'] / 2**30:.2f}",
+            _served_by(row["last_run"]),
+        ]
+        for name, row in figures["rows"].items()
+    ]
+    title = (
+        f"\nOne step of {figures['model']} with random weights; {figures['steps']} steps a run, "
+        f"{'dynamic VRAM' if figures['dynamic_vram'] else 'weights fully loaded'}, "
+        f"Comfy Kitchen {'with' if figures['kitchen_cuda'] else 'without'} its CUDA kernels"
+    )
+    header = ["row", "ms a step", "over stock", "latent error", "ms a run", "first step, s", "peak GiB", "served by"]
+    failures = [f"{name} failed: {reason}" for name, reason in figures["failures"].items()]
+    return "\n\n".join([title, table(header, rows), *failures])
+
+
+def _served_by(reports: dict[str, Any]) -> str:
+    parts = [f"{backend} {calls}" for backend, calls in reports["attention"].get("calls", {}).items()]
+    if uncompiled := reports["compile"].get("eager_calls"):
+        parts.append(f"{uncompiled} blocks uncompiled")
+    return ", ".join(parts)

@@ -1,0 +1,132 @@
+"""Starts a real ComfyUI server on loopback, in a folder of its own, and queues workflows on it."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from .comfyui import PACK, find_comfyui
+from .errors import CommandError
+
+Workflow = dict[str, dict[str, Any]]
+START_SECONDS = 300
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass
+class Outcome:
+    latent: torch.Tensor
+    step_ms: list[float]
+    peak_bytes: int
+    attention: dict[str, Any]  # The two reports; empty without the node.
+    compile: dict[str, Any]
+    log: str
+
+    def error_against(self, other: "Outcome") -> float:
+        return float((self.latent - other.latent).norm() / other.latent.norm())
+
+
+class Server:
+    """A context manager. `folder` stands in for ComfyUI's own, so a user's models, nodes and outputs are untouched."""
+
+    def __init__(
+        self,
+        folder: Path,
+        flags: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+        pack_name: str = "SagePatch",
+    ) -> None:
+        self.folder, self._flags, self._environment = folder, list(flags), {**os.environ, **(environment or {})}
+        self._log = folder / "server.log"
+        for source, name in ((PACK, pack_name), (PACK / "cli" / "instruments", "zz-instruments")):
+            _link(source, folder / "custom_nodes" / name)
+
+    def __enter__(self) -> "Server":
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        flags = [*self._flags, "--listen", "127.0.0.1", "--port", str(port), "--base-directory", str(self.folder)]
+        flags += ["--disable-api-nodes", "--disable-auto-launch", "--database-url", "sqlite:///:memory:"]
+        if "--front-end-root" not in flags:
+            flags += ["--front-end-root", str(self.folder)]
+        with self._log.open("wb") as log:
+            command = [sys.executable, "-u", str(find_comfyui() / "main.py"), *flags]
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, env=self._environment, cwd=self.folder)
+        try:
+            self._wait_until_up()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def log(self) -> str:
+        return self._log.read_text(encoding="utf-8", errors="replace")
+
+    def request(self, path: str, body: object = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        try:
+            with _direct.open(self.url + path, data) as response:
+                return json.loads(response.read() or "null")
+        except urllib.error.HTTPError as error:
+            raise CommandError(f"ComfyUI refused {path}: {error.read().decode()}") from error
+
+    def run(self, workflow: Workflow) -> Outcome:
+        """For a workflow made by `sampling_workflow`."""
+        log_start = len(self.log())
+        prompt = self.request("/prompt", {"prompt": workflow})["prompt_id"]
+        while prompt not in (history := self.request(f"/history/{prompt}")):
+            time.sleep(0.1)
+        for event, details in history[prompt]["status"]["messages"]:
+            if event == "execution_error":
+                raise CommandError(f"{details['node_type']} failed: {details['exception_message'].strip()}")
+            if event == "execution_interrupted":
+                raise CommandError("The workflow was cancelled.")
+        outputs = history[prompt]["outputs"]
+        saved = outputs["save"]["latents"][0]
+        latent = load_file(self.folder / "output" / saved["subfolder"] / saved["filename"])["latent_tensor"].clone()
+        return Outcome(latent, **outputs["readings"]["readings"][0], log=self.log()[log_start:])
+
+    def _wait_until_up(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            try:
+                self.request("/queue")
+                return
+            except OSError:
+                time.sleep(0.2)
+        raise CommandError(
+            "ComfyUI did not start. Run this with ComfyUI's own Python, or through cli/bootstrap.py.\n"
+            + self.log()[-2000:]
+        )
+
+
+def device_flags() -> list[str]:
+    """On the CPU the host's default attention asks for free memory in each call, which cannot be compiled."""
+    return [] if torch.cuda.is_available() else ["--cpu", "--use-pytorch-cross-attention"]
+
+
+def _link(source: Path, target: Path) -> None:
+    if target.exists():
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.symlink_to(source, target_is_directory=True)
+    except OSError:  # Windows allows links only to administrators and in developer mode.
+        shutil.copytree(source, target, ignore=shutil.ignore_patterns(".*", "__pycache__"))

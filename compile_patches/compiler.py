@@ -1,0 +1,96 @@
+"""Swaps a model's blocks for their compiled forms during a model call. Weights and their names are never touched."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import config, opaque_layers
+from .blocks import find_blocks, is_linear
+from .graphs import BlockCall, BlockKind, CompileOptions, Observer
+from .opaque_layers import Forward
+
+# For the whole process, so that editing a node or loading the model again keeps the graphs.
+_kinds: dict[tuple[object, ...], BlockKind] = {}
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Host(Observer):
+    def manages(self, layer: nn.Module) -> bool:
+        """Must this layer's weights be fetched, patched or converted at each call?"""
+        return False
+
+    def simplify(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """Equivalent arguments that differ less from block to block."""
+        return args, kwargs
+
+
+class CompiledModel:
+    """One model for one run, since what is loaded and patched changes between runs."""
+
+    def __init__(self, model: nn.Module, options: CompileOptions, host: Host) -> None:
+        self._options, self._host = options, host
+        self._called: set[BlockKind] = set()
+        self._forwards: list[tuple[nn.Module, Forward]] = []
+        self.kinds: list[BlockKind] = []
+        blocks = (find_blocks(model) if options.scope == "blocks" else []) or [model]
+        layers = [[m for m in block.modules() if getattr(m, "weight", None) is not None] for block in blocks]
+        # All layers of a sort or none, so that graphs do not depend on which weights happen to be loaded.
+        hidden_sorts = {_sort(layer) for in_block in layers for layer in in_block if host.manages(layer)}
+        for block, in_block in zip(blocks, layers, strict=True):
+            hidden = [layer for layer in in_block if _sort(layer) in hidden_sorts and layer is not block]
+            kind = _kind_of(block, in_block, options)
+            if kind not in self.kinds:
+                self.kinds.append(kind)
+            own_forwards = [layer.forward for layer in hidden]
+            self._forwards += [(layer, opaque_layers.stand_in(layer, place)) for place, layer in enumerate(hidden)]
+            self._forwards.append((block, functools.partial(self._call, kind, block, block.forward, own_forwards)))
+
+    @contextlib.contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        earlier = [vars(module).get("forward") for module, _ in self._forwards]
+        try:
+            for module, forward in self._forwards:
+                vars(module)["forward"] = forward
+            with config.applied({**config.SAFE, **config.MODES[self._options.mode]}):
+                yield
+        finally:
+            for (module, _), own in zip(self._forwards, earlier, strict=True):
+                if own is None:
+                    vars(module).pop("forward", None)
+                else:
+                    vars(module)["forward"] = own
+
+    def _call(
+        self, kind: BlockKind, block: nn.Module, forward: Forward, hidden: list[Forward], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if torch.compiler.is_compiling():  # Another compile node is tracing the whole model.
+            return forward(*args, **kwargs)
+        args, kwargs = self._host.simplify(block, args, kwargs)
+        first_of_run = kind not in self._called
+        self._called.add(kind)
+        with opaque_layers.hidden(hidden):
+            return kind.call(BlockCall(forward, args, kwargs), first_of_run, self._host)
+
+
+def _sort(layer: nn.Module) -> object:
+    return "linear" if is_linear(layer) else type(layer)
+
+
+def _kind_of(block: nn.Module, layers: list[nn.Module], options: CompileOptions) -> BlockKind:
+    widths = tuple((layer.in_features, layer.out_features) for layer in layers if is_linear(layer))
+    key = (type(block), widths, options)
+    if key not in _kinds:
+        name = type(block).__name__
+        _kinds[key] = BlockKind(name, f"{name}_{hashlib.sha256(repr(key).encode()).hexdigest()[:8]}", options)
+    return _kinds[key]
+
+
+def forget() -> None:
+    """Drops every graph and fallback, as a restart would."""
+    _kinds.clear()
+    torch.compiler.reset()

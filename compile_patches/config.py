@@ -1,0 +1,92 @@
+"""The compiler settings, applied around each model call.
+
+Set in a node, they would last for that prompt only: newer torch keeps them in context variables.
+"""
+
+import contextlib
+import functools
+import importlib
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .held import HeldGlobal
+
+DYNAMO, INDUCTOR = "torch._dynamo.config", "torch._inductor.config"
+Settings = Mapping[tuple[str, str], object]
+
+# Inductor otherwise keeps an fp16 sum in fp32, where a model's own `nan_to_num` finds nothing to repair,
+# and the store then makes it infinite.
+EMULATION: Settings = {(INDUCTOR, "emulate_precision_casts"): True}
+SAFE: Settings = {
+    **EMULATION,
+    # Both choose by timing, so the bits could differ after a restart. Padding also fails on some fp16 models.
+    (INDUCTOR, "shape_padding"): False,
+    (INDUCTOR, "deterministic"): True,
+    (DYNAMO, "recompile_limit"): 32,
+    (DYNAMO, "accumulated_recompile_limit"): 512,
+    # We fall back ourselves, so that the user is told.
+    (DYNAMO, "fail_on_recompile_limit_hit"): True,
+    (DYNAMO, "suppress_errors"): False,
+    # On Windows that launcher reads a 64-bit stream handle as 32 bits.
+    **({(INDUCTOR, "use_static_cuda_launcher"): False} if sys.platform == "win32" else {}),
+}
+MODES: Mapping[str, Settings] = {
+    "default": {},
+    "max-autotune-no-cudagraphs": {
+        (INDUCTOR, "max_autotune"): True,
+        (INDUCTOR, "coordinate_descent_tuning"): True,
+        (INDUCTOR, "deterministic"): False,  # It forbids the timing that this mode is for.
+    },
+}
+CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+
+
+def mode_refusal(mode: str) -> str | None:
+    if mode in CUDA_GRAPH_MODES:
+        return (
+            f"Mode `{mode}` needs CUDA graphs, which ComfyUI's default allocator cannot record, and under which "
+            "blocks overwrite each other's outputs and attention goes unchecked. Use `max-autotune-no-cudagraphs`."
+        )
+    return None if mode in MODES else f"Unknown mode {mode!r}. Use one of: {', '.join(MODES)}."
+
+
+def can_emulate_casts() -> bool:
+    return all(hasattr(importlib.import_module(module), name) for module, name in EMULATION)
+
+
+@contextlib.contextmanager
+def applied(settings: Settings) -> Iterator[None]:
+    """Settings that this torch lacks are left out."""
+    with contextlib.ExitStack() as stack:
+        for (module, name), value in settings.items():
+            if not hasattr(config := importlib.import_module(module), name):
+                continue
+            if _config_is_per_thread():
+                stack.callback(setattr, config, name, getattr(config, name))
+                setattr(config, name, value)
+            else:
+                stack.enter_context(_held(config, name).held_at(value))
+        yield
+
+
+_held_settings: dict[tuple[Any, str], HeldGlobal[object]] = {}
+
+
+def _held(config: Any, name: str) -> HeldGlobal[object]:
+    fresh = HeldGlobal[object](functools.partial(getattr, config, name), functools.partial(setattr, config, name))
+    return _held_settings.setdefault((config, name), fresh)
+
+
+@functools.cache
+def _config_is_per_thread() -> bool:
+    """Asked by trying, on a setting that only names a log file."""
+    config: Any = importlib.import_module(DYNAMO)
+    before, marker = config.log_file_name, "sagepatch-probe"
+    prober = threading.Thread(target=setattr, args=(config, "log_file_name", marker))
+    prober.start()
+    prober.join()
+    per_thread = config.log_file_name != marker
+    config.log_file_name = before
+    return per_thread

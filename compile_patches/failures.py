@@ -1,0 +1,25 @@
+"""Turns the compiler's exceptions into a cause and a cure."""
+
+
+def compiler_failure(error: Exception) -> str | None:
+    """None if the error came from running and not from compiling."""
+    from torch._dynamo import exc
+
+    text = f"{type(error).__name__} {error}"
+    if "RecompileLimit" in text:
+        return "it reached the limit of recompiles; set `shapes` to `auto`, or bypass nodes that patch single blocks"
+    if not isinstance(error, exc.TorchDynamoException):
+        return None
+    if "InvalidCxxCompiler" in text or "is not found" in text:
+        return "no C++ compiler was found, which compiling for the CPU needs; install one"
+    if "TritonMissing" in text or "Python.h" in text:
+        return "Triton is missing or cannot compile; install the Triton that matches your torch"
+    if isinstance(error, exc.Unsupported):
+        return f"it cannot be traced in one piece ({first_line(error)}); turn `fullgraph` off"
+    return f"the compiler failed ({first_line(error)}); a newer torch may cure that"
+
+
+def first_line(error: Exception) -> str:
+    inner = getattr(error, "inner_exception", error)
+    line = str(inner).strip().partition("\n")[0]
+    return f"{type(inner).__name__}: {line[:160]}"

@@ -1,0 +1,170 @@
+"""One kind of block and its compiled graphs: compiled on demand, compared with eager, and given up if need be."""
+
+import contextlib
+import threading
+import time
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from .comparison import copied, mismatch, tensors_in
+from .failures import compiler_failure, first_line
+from .opaque_layers import Forward
+
+Shapes = tuple[torch.Size, ...]
+
+
+class CompileOptions(NamedTuple):
+    scope: str = "blocks"
+    shapes: str = "auto"
+    mode: str = "default"
+    fullgraph: bool = False
+
+
+@dataclass
+class CompileReport:
+    graphs: int = 0  # New in this run.
+    seconds: float = 0.0
+    compiled_calls: int = 0
+    eager_calls: int = 0
+    reasons: list[str] = field(default_factory=list)  # One for each time that a kind was compiled.
+    fallbacks: dict[str, str] = field(default_factory=dict)  # Kind to cause and cure.
+    check_failed: bool = False
+
+
+class Observer:
+    """One run's report, and what a host can hook into."""
+
+    def __init__(self, report: CompileReport) -> None:
+        self.report = report
+
+    def compiling(self, kind: "BlockKind", reason: str) -> None:
+        """May raise a BaseException to cancel."""
+
+    def fell_back(self, message: str) -> None:
+        """Once a run for each kind that runs uncompiled."""
+
+    def rehearsal(self) -> contextlib.AbstractContextManager[object]:
+        """Called before a compiled call. The eager call that it is compared with runs in the context."""
+        return contextlib.nullcontext()
+
+
+class BlockCall(NamedTuple):
+    forward: Forward
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def eagerly(self) -> Any:
+        return self.forward(*self.args, **self.kwargs)
+
+    def copy(self) -> "BlockCall":
+        return BlockCall(self.forward, copied(self.args), {name: copied(x) for name, x in self.kwargs.items()})
+
+    def shapes(self) -> Shapes:
+        return tuple(x.shape for x in tensors_in([self.args, list(self.kwargs.values())]))
+
+
+def _entry(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+class _PerThread(threading.local):
+    on_new_graph: Callable[[], None]
+
+
+_caller = _PerThread()
+
+
+def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    _caller.on_new_graph()
+    return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+
+class BlockKind:
+    """Blocks of one class and one set of weight shapes.
+
+    Dynamo keeps graphs, their limit and its memory of changing sizes on the code object, so each kind has its own.
+    """
+
+    def __init__(self, name: str, unique_name: str, options: CompileOptions) -> None:
+        self.name = name
+        self._fallback: str | None = None
+        self._unchecked = False
+        self._shapes_seen: dict[Shapes, None] = {}
+        self._compiled = torch.compile(
+            types.FunctionType(_entry.__code__.replace(co_name=unique_name), globals()),
+            backend=_inductor,
+            dynamic={"auto": None, "static": False, "dynamic": True}[options.shapes],
+            fullgraph=options.fullgraph,
+        )
+
+    def call(self, call: BlockCall, first_of_run: bool, observer: Observer) -> Any:
+        if self._fallback is None:
+            output, self._fallback = self._try_compiled(call, first_of_run, observer)
+        else:
+            output = call.eagerly()
+        report = observer.report
+        if self._fallback is None:
+            report.compiled_calls += 1
+            return output
+        report.eager_calls += 1
+        if self.name not in report.fallbacks:
+            report.fallbacks[self.name] = self._fallback
+            observer.fell_back(f"{self.name} runs uncompiled, with the same result: {self._fallback}.")
+        return output
+
+    def _try_compiled(self, call: BlockCall, first_of_run: bool, observer: Observer) -> tuple[Any, str | None]:
+        """A sound output, and the reason to stop compiling if there is one."""
+        shapes = call.shapes()
+        # A graph that appears at any other time is compared at the next call, when the inputs can be kept.
+        may_compile = first_of_run or self._unchecked or shapes not in self._shapes_seen
+        kept = call.copy() if may_compile else None
+        rehearsal = observer.rehearsal() if may_compile else contextlib.nullcontext()
+        try:
+            output = self._run_compiled(call, shapes, observer)
+        except Exception as error:
+            cause = compiler_failure(error)
+            if cause is None and (kept is None or isinstance(error, torch.OutOfMemoryError)):
+                raise
+            # An error of the model's own comes again from the eager call, and is not blamed on the compiler.
+            return (kept or call).eagerly(), cause or f"its compiled form raised {first_line(error)}; update torch"
+        self._shapes_seen[shapes] = None
+        if self._unchecked and kept is not None:
+            with rehearsal:
+                expected = kept.eagerly()
+            self._unchecked = False
+            if difference := mismatch(output, expected):
+                observer.report.check_failed = True
+                return expected, f"its compiled result {difference}; a newer torch may cure that"
+        return output, None
+
+    def _run_compiled(self, call: BlockCall, shapes: Shapes, observer: Observer) -> Any:
+        report, started, new_graphs = observer.report, time.perf_counter(), 0
+
+        def on_new_graph() -> None:
+            nonlocal new_graphs
+            if not new_graphs:
+                report.reasons.append(self._reason(shapes))
+                observer.compiling(self, report.reasons[-1])
+            new_graphs += 1
+            self._unchecked = True
+
+        _caller.on_new_graph = on_new_graph
+        try:
+            return self._compiled(call.forward, *call.args, **call.kwargs)
+        finally:
+            if new_graphs:
+                report.graphs += new_graphs
+                report.seconds += time.perf_counter() - started
+
+    def _reason(self, shapes: Shapes) -> str:
+        if not self._shapes_seen:
+            return "first use"
+        if shapes in self._shapes_seen:
+            return "the workflow's patches or the loaded weights changed"
+        if all(seen[0][:1] != shapes[0][:1] for seen in self._shapes_seen if seen and shapes):
+            return "new batch size"
+        return "new resolution or prompt length"

@@ -1,0 +1,44 @@
+"""Changes a global for as long as any caller needs it, and then puts back what it was."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+Value = TypeVar("Value")
+
+
+class HeldGlobal(Generic[Value]):
+    """Overlapping holders share one saved value, so the last to leave restores it whatever the order."""
+
+    def __init__(self, read: Callable[[], Value], write: Callable[[Value], object]) -> None:
+        self._read, self._write = read, write
+        self._lock = threading.Lock()
+        self._holders = 0
+        self._saved: Value
+        self._written: Value
+
+    def unheld_value(self) -> Value:
+        """What it would be without us."""
+        with self._lock:
+            return self._unheld_value()
+
+    def _unheld_value(self) -> Value:
+        current = self._read()
+        # A value that we did not write is somebody's newer choice.
+        return self._saved if self._holders and current == self._written else current
+
+    @contextlib.contextmanager
+    def held_at(self, value: Value) -> Iterator[None]:
+        with self._lock:
+            self._saved, self._written = self._unheld_value(), value
+            self._write(value)
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                restored = self._unheld_value()
+                self._holders -= 1
+                if not self._holders:
+                    self._write(restored)

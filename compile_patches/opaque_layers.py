@@ -1,0 +1,64 @@
+"""Hides a layer from the compiler behind one custom op, which runs the layer's own `forward`.
+
+Weight paging, LoRA patching and dequantisation then happen outside the graph, exactly as in eager mode.
+The graph names a layer only by its place in the block, so all blocks of a kind share it, with no graph break.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .blocks import is_linear
+
+Forward = Callable[..., Any]
+NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
+
+
+class _PerThread(threading.local):
+    forwards: Sequence[Forward] = ()
+
+
+_running = _PerThread()
+
+
+@torch.library.custom_op("sagepatch::opaque_layer", mutates_args=())
+def _opaque_layer(x: Tensor, place: int, width: int) -> Tensor:
+    out = _running.forwards[place](x)
+    if out.dtype != x.dtype or out.shape != (*x.shape[:-1], width):
+        raise TypeError(f"a layer turned {x.dtype} {tuple(x.shape)} into {out.dtype} {tuple(out.shape)}")
+    return out.contiguous()
+
+
+@_opaque_layer.register_fake
+def _(x: Tensor, place: int, width: int) -> Tensor:
+    return x.new_empty((*x.shape[:-1], width))
+
+
+def stand_in(layer: nn.Module, place: int) -> Forward:
+    """A `forward` for the layer, which is number `place` among the `hidden` of its block."""
+    forward = layer.forward
+    width = layer.out_features if is_linear(layer) else None
+    if width is None and not isinstance(layer, NORMS):  # Its output's shape is unknown, so the graph must break.
+        return torch.compiler.disable(forward)
+    outside_graph = torch.compiler.disable(forward)
+
+    def opaque_forward(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or not torch.compiler.is_compiling():
+            return outside_graph(x, *args, **kwargs)
+        return _opaque_layer(x, place, x.shape[-1] if width is None else width)
+
+    return opaque_forward
+
+
+@contextlib.contextmanager
+def hidden(forwards: Sequence[Forward]) -> Iterator[None]:
+    """The layers' own `forward`s, by place, for the block that this thread is about to run."""
+    previous, _running.forwards = _running.forwards, forwards
+    try:
+        yield
+    finally:
+        _running.forwards = previous

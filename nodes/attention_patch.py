@@ -1,0 +1,97 @@
+"""The Sage Attention Patch node."""
+
+from comfy.model_patcher import ModelPatcher
+from comfy_api.latest import io
+
+from ..attention.backends import BACKENDS
+from ..attention.precision import Precision
+from ..attention.request import LAYOUTS, PERMUTE_FIXES, Request
+from .host.attention_scope import patch_attention
+
+
+class SagePatchAttention(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="SagePatchAttention",
+            display_name="Sage Attention Patch",
+            category="SagePatch",
+            description="Speeds up attention with the fastest kernel on your GPU, and checks its results.",
+            inputs=[
+                io.Model.Input("model", tooltip="The model to speed up. Other models are not affected."),
+                io.Combo.Input(
+                    "backend",
+                    options=["auto", *BACKENDS],
+                    default="auto",
+                    tooltip="auto times the kernels once on your GPU and uses the fastest. "
+                    "A backend ending in _hub downloads and runs code from Hugging Face.",
+                ),
+                io.Combo.Input(
+                    "precision",
+                    options=list(Precision.__members__),
+                    default="balanced",
+                    tooltip="How far one attention result may be from exact: high 2%, balanced 5% "
+                    "(as SageAttention 2), fast 20%. A layer that is further off is redone with a safer kernel.",
+                ),
+                io.Combo.Input(
+                    "layout",
+                    options=["auto", *LAYOUTS],
+                    default="auto",
+                    optional=True,
+                    advanced=True,
+                    tooltip="The order of axes in which a kernel gets its tensors. It does not change the picture.",
+                ),
+                io.Combo.Input(
+                    "permute_fix",
+                    options=list(PERMUTE_FIXES),
+                    default="auto",
+                    optional=True,
+                    advanced=True,
+                    tooltip="always copies the tensors into that layout first; auto copies only what a kernel could "
+                    "not read safely. It does not change the picture.",
+                ),
+                io.Float.Input(
+                    "start_percent",
+                    default=0.0,
+                    min=0.0,
+                    max=1.0,
+                    step=0.01,
+                    optional=True,
+                    advanced=True,
+                    tooltip="Steps before this share of the sampling use exact attention. 0.2 is the first fifth.",
+                ),
+                io.Float.Input(
+                    "end_percent",
+                    default=1.0,
+                    min=0.0,
+                    max=1.0,
+                    step=0.01,
+                    optional=True,
+                    advanced=True,
+                    tooltip="Steps after this share of the sampling use exact attention.",
+                ),
+                io.String.Input(
+                    "exact_blocks",
+                    default="",
+                    optional=True,
+                    advanced=True,
+                    tooltip="Blocks that always use exact attention, counted from 0. For example: 0, 1, 38-39",
+                ),
+            ],
+            outputs=[io.Model.Output()],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        model: ModelPatcher,
+        backend: str = "auto",
+        precision: str = "balanced",
+        layout: str = "auto",
+        permute_fix: str = "auto",
+        start_percent: float = 0.0,
+        end_percent: float = 1.0,
+        exact_blocks: str = "",
+    ) -> io.NodeOutput:
+        request = Request(backend, precision, layout, permute_fix)
+        return io.NodeOutput(patch_attention(model, request, start_percent, end_percent, exact_blocks))

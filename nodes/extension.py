@@ -1,0 +1,16 @@
+"""What ComfyUI loads."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .attention_patch import SagePatchAttention
+from .compile_model import SagePatchCompile
+from .fp16_guard import SagePatchFP16Guard
+from .host import launch_flag
+
+
+class SagePatchExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        launch_flag.take_over()
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [SagePatchAttention, SagePatchCompile, SagePatchFP16Guard]

@@ -1,0 +1,1 @@
+"""Adapters between ComfyUI's hooks and the rest of the pack."""

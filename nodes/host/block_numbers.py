@@ -1,0 +1,50 @@
+"""Reads `exact_blocks`, and tells the attention op which block is running."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import nn
+
+from ...attention.errors import BadInputError
+from ...attention.run import NO_BLOCK, current_model_call
+from .hook import running
+
+
+def parse_blocks(text: str, block_count: int) -> frozenset[int]:
+    numbers: set[int] = set()
+    for item in re.sub(r"\s*-\s*", "-", text).replace(",", " ").replace(";", " ").split():
+        match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", item)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise BadInputError(
+                f'exact_blocks has "{item}" in "{text}", which is no block number or rising range. '
+                'Write it like "0, 1, 38-39".'
+            )
+        first, last = int(match[1]), int(match[2] or match[1])
+        if last >= block_count:
+            cure = f"Use 0 to {block_count - 1}." if block_count else "Leave it empty."
+            raise BadInputError(f'exact_blocks has "{item}", but this model has {block_count} blocks. {cure}')
+        numbers.update(range(first, last + 1))
+    return frozenset(numbers)
+
+
+@contextlib.contextmanager
+def numbered(blocks: Sequence[nn.Module]) -> Iterator[None]:
+    """The hooks run outside a compiled block, so the number costs no guard."""
+    with contextlib.ExitStack() as stack:
+        for number, block in enumerate(blocks):
+            stack.enter_context(block.register_forward_pre_hook(_entering(number)))
+        yield
+
+
+def _entering(number: int) -> Callable[..., None]:
+    def hook(*_: object) -> None:
+        if torch.compiler.is_compiling():
+            running.traced_block = number
+            return
+        running.traced_block = NO_BLOCK
+        if (call := current_model_call()) is not None:
+            call.enter_block(number)
+
+    return hook

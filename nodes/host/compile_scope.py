@@ -1,0 +1,121 @@
+"""What Compile Model does around a run and around each model call."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy.ldm.modules.attention import BasicTransformerBlock
+from comfy.model_base import BaseModel
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor, nn
+
+from ...attention.errors import BadInputError
+from ...attention.request import check_choice
+from ...attention.run import rehearsal
+from ...compile_patches.compiler import Arguments, CompiledModel, Host
+from ...compile_patches.config import mode_refusal
+from ...compile_patches.graphs import BlockKind, CompileOptions, CompileReport
+from . import notices
+from .guard_scope import GuardScope
+from .hook import OVERRIDE, Override
+from .scope import ModelArguments, Options, patched_clone
+
+KEY = "sagepatch.compile"
+ACCUMULATION_CHOICES = ("auto", "disable", "warn")
+SCOPES = ("blocks", "model")
+SHAPES = ("auto", "static", "dynamic")
+PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+UNET_POSITION = ("block", "block_index", "transformer_index", "activations_shape")
+
+
+def patch_compile(model: ModelPatcher, options: CompileOptions, fp16_accumulation: str) -> ModelPatcher:
+    check_choice("fp16_accumulation", fp16_accumulation, ACCUMULATION_CHOICES)
+    check_choice("scope", options.scope, SCOPES)
+    check_choice("shapes", options.shapes, SHAPES)
+    if refusal := mode_refusal(options.mode):
+        raise BadInputError(refusal)
+    return patched_clone(model, KEY, functools.partial(CompileScope, options, fp16_accumulation))
+
+
+class CompileScope(GuardScope):
+    def __init__(self, options: CompileOptions, fp16_accumulation: str) -> None:
+        super().__init__(fp16_accumulation)
+        self._options = options
+        self._report = CompileReport()
+        self._models: dict[nn.Module, CompiledModel] = {}
+
+    @contextlib.contextmanager
+    def around_run(self, model: BaseModel) -> Iterator[None]:
+        try:
+            with super().around_run(model):
+                yield
+        finally:
+            if self._models:
+                self._models.clear()
+                notices.publish("compile", _as_text(self._report), dataclasses.asdict(self._report), False)
+
+    def around_model_call(self, arguments: ModelArguments, proceed: Callable[[], Tensor]) -> Tensor:
+        model = arguments.model.diffusion_model
+        model = getattr(model, "_orig_mod", model)  # Another compile node may have swapped in its wrapper.
+        if model not in self._models:
+            host = ComfyHost(self._report, arguments.sigma.device)
+            self._models[model] = compiled = CompiledModel(model, self._options, host)
+            host.kinds = compiled.kinds
+        if self.action == "auto" and self._report.check_failed:
+            self.action = "disable"
+        with self._models[model].swapped_in():
+            return super().around_model_call(arguments, proceed)
+
+
+class ComfyHost(Host):
+    def __init__(self, report: CompileReport, device: torch.device) -> None:
+        super().__init__(report)
+        self._device = device
+        self.kinds: list[BlockKind] = []
+
+    def manages(self, layer: nn.Module) -> bool:
+        weight: Any = layer.weight
+        return (
+            hasattr(layer, "_v")  # Dynamic VRAM pages it in.
+            or bool(getattr(layer, "weight_function", None) or getattr(layer, "bias_function", None))
+            or type(weight) not in (Tensor, nn.Parameter)
+            or weight.device != self._device
+            or weight.dtype not in PLAIN_DTYPES
+        )
+
+    def simplify(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        # Wan's first block gets a transposed input, which would cost a graph of its own.
+        if args and isinstance(args[0], Tensor) and args[0].ndim == 3:
+            args = (args[0].contiguous(), *args[1:])
+        # A UNet block looks up its own position among the patches. With none, one graph serves every position.
+        if type(block) is BasicTransformerBlock and _unpatched(options := kwargs.get("transformer_options", {})):
+            kwargs = {**kwargs, "transformer_options": {k: v for k, v in options.items() if k not in UNET_POSITION}}
+        return args, kwargs
+
+    def compiling(self, kind: BlockKind, reason: str) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        number = self.kinds.index(kind) + 1
+        notices.log.info("SagePatch: compiling %d of %d, %s (%s).", number, len(self.kinds), kind.name, reason)
+
+    def fell_back(self, message: str) -> None:
+        notices.say_once(message)
+
+    def rehearsal(self) -> contextlib.AbstractContextManager[object]:
+        return rehearsal()
+
+
+def _unpatched(options: Options) -> bool:
+    override = options.get(OVERRIDE)
+    only_ours = override is None or (isinstance(override, Override) and override.earlier is None)
+    return only_ours and not options.get("patches") and not options.get("patches_replace")
+
+
+def _as_text(report: CompileReport) -> str:
+    text = f"SagePatch compile: {report.compiled_calls} block calls ran compiled, {report.eager_calls} uncompiled."
+    if report.graphs:
+        text += f" {report.graphs} new graphs in {report.seconds:.1f} s ({', '.join(dict.fromkeys(report.reasons))})."
+    return text

@@ -1,0 +1,83 @@
+"""ComfyUI's `optimized_attention_override`: turns any of the host's layouts into NHD views, and back."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...attention.errors import BadInputError
+from ...attention.op import attention_op
+from ...attention.request import Request
+from ...attention.run import NO_BLOCK
+
+OVERRIDE = "optimized_attention_override"
+Attention = Callable[..., Tensor]
+
+
+class Running(threading.local):
+    """What this thread's model call is doing, in a form that Dynamo can trace."""
+
+    def __init__(self) -> None:
+        self.override: Override | None = None  # For calls that the host passes no options.
+        self.traced_block = NO_BLOCK  # Set only while a whole model is traced, when our hooks cannot run.
+
+
+running = Running()
+
+
+class Override:
+    """Dynamo traces this class, so it reads nothing that changes from call to call."""
+
+    def __init__(self, request: Request, earlier: Attention | None = None) -> None:
+        self.request = request
+        self.earlier: Attention | None = earlier.earlier if isinstance(earlier, Override) else earlier
+
+    def __call__(self, host_attention: Attention, *args: Any, **kwargs: Any) -> Tensor:
+        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args):
+            attention = host_attention  # Training: our op has no backward pass.
+        else:
+            attention = self.attention
+        return attention(*args, **kwargs) if self.earlier is None else self.earlier(attention, *args, **kwargs)
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        heads: int,
+        mask: Tensor | None = None,
+        attn_precision: torch.dtype | None = None,
+        skip_reshape: bool = False,
+        skip_output_reshape: bool = False,
+        **kwargs: Any,
+    ) -> Tensor:
+        """The signature of the host's attention functions."""
+        if skip_reshape:
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        else:
+            q, k, v = _split_heads(q, k, v, heads, kwargs.get("enable_gqa", False))
+        if k.shape[0] != q.shape[0] and k.shape[0] == 1:  # SDPA broadcasts a batch of one.
+            k, v = k.expand(q.shape[0], -1, -1, -1), v.expand(q.shape[0], -1, -1, -1)
+        if mask is not None and mask.ndim == 3:  # The host reads it as (batch, queries, keys).
+            mask = mask.unsqueeze(1)
+        request = self.request
+        # Exact kernels keep scores and softmax in fp32, which is what `attn_precision` asks for.
+        if kwargs.get("low_precision_attention", True) is False or attn_precision == torch.float32:
+            request = request.as_exact()
+        out, _ = attention_op(q, k, v, mask, kwargs.get("scale"), False, False, *request, running.traced_block)
+        return out.transpose(1, 2) if skip_output_reshape else out.flatten(2)
+
+
+def _split_heads(q: Tensor, k: Tensor, v: Tensor, heads: int, gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Each by itself: SD3 sends V with its heads already split."""
+    if q.shape[-1] % heads:
+        raise BadInputError(f"q is {q.shape[-1]} wide, which {heads} heads do not divide. Check the model's patches.")
+    head_dim = q.shape[-1] // heads
+
+    def split(x: Tensor, count: int) -> Tensor:
+        return x.reshape(x.shape[0], -1, count, head_dim)
+
+    kv_heads = k.shape[2:].numel() // head_dim if gqa else heads
+    return split(q, heads), split(k, kv_heads), split(v, kv_heads)

@@ -1,0 +1,99 @@
+"""--use-sage-attention: gives every diffusion model our attention, with no node in the workflow."""
+
+import functools
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import comfy.ldm.modules.attention
+import comfy.model_management
+import comfy.sampler_helpers
+from comfy.cli_args import PerformanceFeature, args
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
+from torch import Tensor
+
+from ...attention.backends import BACKENDS
+from ...attention.backends.base import LibraryError
+from ...attention.errors import BackendUnavailableError, BadInputError
+from ...attention.request import Request, require
+from . import attention_scope, compile_scope, early_start, guard_scope, notices
+from .attention_scope import AttentionScope, AttentionSettings
+from .hook import OVERRIDE, Attention, running
+from .scope import Options, Scope, wrappers_for
+
+HOST_FUNCTIONS = ("optimized_attention", "optimized_attention_masked")
+
+
+def take_over() -> None:
+    if not early_start.claimed:
+        return
+    early_start.claimed = False  # A second copy of the pack shares this module, and must not patch again.
+    early_start.stop_shielding()
+    try:
+        BACKENDS["sage"].library()
+        args.use_sage_attention = True  # The host has made its choice; other packs may still ask.
+        notices.say_once("--use-sage-attention now uses the fastest kernel on your GPU, and checks it.", logging.INFO)
+    except LibraryError as error:
+        reason = str(error).rpartition("; ")[0]
+        notices.say_once(f"{reason}, so --use-sage-attention uses SagePatch's own kernels. No action is needed.")
+    _patch_every_run(AttentionSettings(_request()))
+    _reach_calls_without_options()
+
+
+def _request() -> Request:
+    """The setting is `backend` or `backend,precision`."""
+    words = [word.strip() for word in os.environ.get(early_start.SETTING, "").split(",")]
+    request = Request(*filter(None, words[:2]))
+    try:
+        require(request, comfy.model_management.get_torch_device())
+    except (BadInputError, BackendUnavailableError) as error:
+        notices.say_once(f"{early_start.SETTING} is ignored. {error}")
+        return Request()
+    return request
+
+
+def _patch_every_run(settings: AttentionSettings) -> None:
+    prepare = comfy.sampler_helpers.prepare_model_patcher
+
+    @functools.wraps(prepare)
+    def prepare_with_sagepatch(
+        model: ModelPatcher, conds: Any, model_options: Options, *rest: Any, **named: Any
+    ) -> Any:
+        def add(key: str, new_scope: Callable[[], Scope]) -> None:
+            for kind, wrapper in wrappers_for(key, new_scope).items():
+                add_wrapper_with_key(kind, key, wrapper, model_options, is_model_options=True)
+
+        own_nodes = model.wrappers.get(WrappersMP.APPLY_MODEL, {})
+        if attention_scope.KEY not in own_nodes:
+            add(attention_scope.KEY, functools.partial(AttentionScope, settings))
+        guarded = guard_scope.KEY in own_nodes or compile_scope.KEY in own_nodes
+        if PerformanceFeature.Fp16Accumulation in args.fast and not guarded:
+            add(guard_scope.KEY, functools.partial(guard_scope.GuardScope, "auto"))
+        return prepare(model, conds, model_options, *rest, **named)
+
+    comfy.sampler_helpers.prepare_model_patcher = prepare_with_sagepatch
+
+
+def _reach_calls_without_options() -> None:
+    """Some models pass no options, so the host never looks for an override. They imported its function by name."""
+    for name in HOST_FUNCTIONS:
+        original = getattr(comfy.ldm.modules.attention, name)
+        replacement = _with_running_override(original)
+        for module in list(sys.modules.values()):
+            if (namespace := getattr(module, "__dict__", {})).get(name) is original:
+                namespace[name] = replacement
+
+
+def _with_running_override(original: Attention) -> Attention:
+    @functools.wraps(original)
+    def attention(*arguments: Any, **named: Any) -> Tensor:
+        options = named.get("transformer_options") or {}
+        # Outside a model call nothing is running: VAEs, text encoders and ControlNets stay exact.
+        if OVERRIDE not in options and running.override is not None:
+            named["transformer_options"] = {**options, OVERRIDE: running.override}
+        return original(*arguments, **named)
+
+    return attention

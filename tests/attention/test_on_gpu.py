@@ -1,0 +1,108 @@
+"""Streams, CUDA graphs, huge offsets and `auto`, on a real card with every backend that is installed."""
+
+import pytest
+import torch
+
+from sagepatch.attention import BadInputError, attend, recording
+from sagepatch.attention.alarms import Alarms, watch
+from sagepatch.attention.backends import BACKENDS
+from support.tensors import DEVICE, OWN, bound, error, present_backends, qkv, served_by
+
+pytestmark = pytest.mark.gpu
+every_backend = pytest.mark.parametrize("backend", present_backends())
+
+
+def served_or_refused(backend, report):
+    if BACKENDS[backend].limits_on(DEVICE).side_streams:
+        return set(report.calls_by_backend()) == {backend}
+    return (backend, "it runs on the default CUDA stream only") in report.passed_over
+
+
+@every_backend
+def test_a_side_stream(backend):
+    q, k, v = qkv(1024, 1024, dim=128)
+    late = torch.zeros_like(v)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()), recording(checks=False) as report:
+        attend(q, k, v, backend=backend)
+        torch.cuda._sleep(200_000_000)  # A kernel on any other stream would run before V is there.
+        out = attend(q, k, late.copy_(v), backend=backend)
+    torch.cuda.synchronize()
+    assert served_or_refused(backend, report) and error(out, q, k, v) < 0.05
+
+
+@every_backend
+def test_cuda_graph_replay(backend):
+    q, k, v = qkv(1024, 1024, dim=128)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with recording() as report:
+        with torch.cuda.stream(stream):
+            attend(q, k, v, backend=backend)
+        with torch.cuda.graph(graph, stream=stream):
+            out = attend(q, k, v, backend=backend)
+    for x in (q, k, v):
+        x.normal_()
+    graph.replay()
+    assert served_or_refused(backend, report) and error(out, q, k, v) < 0.05
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_capture_without_a_warm_up_is_refused(fresh_cache):
+    q, k, v = qkv()
+    with pytest.raises(BadInputError, match="Run the same call once"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        attend(q, k, v)
+
+
+@pytest.fixture(scope="module")
+def fused_views():
+    """Q, K and V of one buffer, whose last tokens lie beyond 2**32 elements."""
+    buffer = torch.empty(1, 2176, 2**21, dtype=torch.bfloat16, device=DEVICE)
+    yield buffer[..., :768].normal_().unflatten(2, (3, 2, 128)).unbind(2)
+    del buffer
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.xdist_group("large")
+@every_backend
+def test_fused_views_past_32_bit_offsets(backend, fused_views):
+    q, k, v = fused_views
+    out = served_by(backend, q, k, v)
+    assert error(out[:, -128:], q[:, -128:], k, v) < bound(backend)
+
+
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize(
+    "backend", [name for name in (*OWN, "native", "sage", "kitchen") if name in present_backends()]
+)
+def test_dense_tensors_past_32_bit_offsets(backend):
+    q = torch.randn(1, 2**21 + 300, 8, 128, dtype=torch.bfloat16, device=DEVICE)
+    _, k, v = qkv(1, 128, heads=8, dim=128)
+    assert error(served_by(backend, q, k, v)[:, -400:], q[:, -400:], k, v) < bound(backend)
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("value", [0.0, torch.nan, -torch.inf])
+def test_a_flag_is_set_without_waiting_for_the_gpu(value):
+    alarms, out = Alarms(DEVICE), torch.ones(100_003, dtype=torch.bfloat16, device=DEVICE)
+    watch(out, alarms.slot(5))
+    out[-1] = value
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        watch(out, alarms.slot(5))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    alarms.wait_for_work_so_far()
+    assert alarms.any_set() == (value != 0)
+
+
+def test_auto_repeats_its_bits_after_a_restart(fresh_cache):
+    from sagepatch.attention import selection
+
+    q, k, v = qkv(4096, 4096, heads=4, dim=128)
+    with recording() as first_report:
+        first = attend(q, k, v)
+    selection.forget()
+    with recording() as report:
+        assert torch.equal(attend(q, k, v), first)
+    assert first_report.measuring_seconds > 0 == report.measuring_seconds

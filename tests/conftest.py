@@ -1,0 +1,62 @@
+import os
+import runpy
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+TESTS = Path(__file__).resolve().parent
+# With the checkout on the path, our `nodes` would hide ComfyUI's.
+sys.path[:] = [str(TESTS), *(entry for entry in sys.path if Path(entry).resolve() != TESTS.parent)]
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+CACHE = os.environ["SAGEPATCH_CACHE"] = tempfile.mkdtemp(prefix="sagepatch-tests-")
+os.environ.pop("SAGEPATCH_LAUNCH_FLAG", None)
+runpy.run_path(str(TESTS.parent / "__init__.py"))["_import"]("attention")
+
+from sagepatch.attention import selection  # noqa: E402
+from sagepatch.attention.backends import BACKENDS  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(CACHE, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_cache(tmp_path, monkeypatch):
+    """An empty cache folder, and a process that has learnt nothing."""
+    monkeypatch.setenv("SAGEPATCH_CACHE", str(tmp_path / "cache"))
+    selection.forget()
+    yield tmp_path / "cache"
+    selection.forget()
+
+
+@pytest.fixture
+def plant(fresh_cache, monkeypatch):
+    """Registers a stand-in backend for one test."""
+
+    def register(backend):
+        monkeypatch.setitem(BACKENDS, backend.name, backend)
+        return backend
+
+    return register
+
+
+@pytest.fixture
+def only_native(fresh_cache, monkeypatch):
+    """Keeps `auto` to torch's kernels and the planted ones, whatever this machine has."""
+    for name, backend in BACKENDS.items():
+        monkeypatch.setattr(backend, "automatic", name == "native")

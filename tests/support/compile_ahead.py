@@ -1,0 +1,72 @@
+"""Compiles what the launcher would launch, for a GPU that is not there, and prints the facts as JSON.
+
+Runs in a process of its own, since the tests' process has Triton's interpreter on.
+"""
+
+import json
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+runpy.run_path(str(Path(__file__).parents[2] / "__init__.py"))["_import"]("attention")
+from sagepatch.attention.call import Call  # noqa: E402
+from sagepatch.attention.kernels import launch  # noqa: E402
+from sagepatch.attention.kernels.tiles import tile_choices  # noqa: E402
+
+
+class AbsentGpu:
+    def __init__(self, generation):
+        self.generation = generation
+
+    def get_current_device(self):
+        return self.generation
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.generation, 32)
+
+
+def usage(kernel):
+    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        text = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
+    return {
+        "registers": int(re.search(r"REG:(\d+)", text)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", text)[1]),
+        "shared": kernel.metadata.shared,
+        "instructions": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]+", kernel.asm["ptx"]))),
+    }
+
+
+def compile_case(generation, fp8, head_dim, options):
+    compiled = []
+    triton.runtime.driver.set_active(AbsentGpu(generation))
+    JITFunction.__getitem__ = lambda self, grid: (
+        lambda *args, **kwargs: compiled.append(self.run(*args, grid=grid, warmup=True, **kwargs))
+    )
+    q = torch.zeros(1, 300, 2, head_dim, dtype=torch.float32 if "fp32" in options else torch.bfloat16)
+    mask = torch.ones(1, 1, 300, 300, dtype=torch.bool) if "full" in options else None
+    mask = torch.ones(1, 1, 1, 300, dtype=q.dtype) if "keys" in options else mask
+    call = Call(q, q, q, mask, 0.1, "causal" in options, "lse" in options)
+    for tiles in tile_choices(divmod(generation, 10), head_dim, fp8, launch.HAS_TMA):
+        launch.quantised_attention(call, fp8, tiles)
+        for kernel in compiled:
+            case = [generation, fp8, head_dim, options]
+            yield {"case": case, "tiles": tiles.name, "kernel": kernel.name, **usage(kernel)}
+        compiled.clear()
+
+
+if __name__ == "__main__":
+    print(json.dumps([facts for case in json.loads(sys.argv[1]) for facts in compile_case(*case)]))

@@ -1,0 +1,43 @@
+"""Inputs, and the exact answer to compare with."""
+
+import pytest
+import torch
+
+from sagepatch.attention import attend, recording
+from sagepatch.attention.backends import BACKENDS
+from sagepatch.attention.kernels.reference import reference_attention, worst_head_error
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+OWN = ["triton_int8", "triton_fp8"]
+
+
+def qkv(queries=70, keys=150, heads=2, dim=64, dtype=torch.bfloat16, batch=1, kv_heads=None):
+    shapes = [(queries, heads), (keys, kv_heads or heads), (keys, kv_heads or heads)]
+    return [torch.randn(batch, tokens, count, dim).to(DEVICE, dtype) for tokens, count in shapes]
+
+
+def error(out, q, k, v, **options):
+    return worst_head_error(out, reference_attention(q, k, v, **options)[0])
+
+
+def bound(backend, dtype=torch.bfloat16):
+    return BACKENDS[backend].grade(DEVICE).bound(dtype)
+
+
+def served_by(backend, *tensors, **options):
+    """That backend's own result: unchecked, so that nothing can be redone behind the test's back."""
+    with recording(checks=False) as report:
+        result = attend(*tensors, backend=backend, precision="fast", **options)
+    assert report.calls_by_backend() == {backend: 1}, report.as_text()
+    return result
+
+
+def present_backends():
+    return [name for name, backend in BACKENDS.items() if backend.automatic and not backend.problems(DEVICE)]
+
+
+def library_of(backend):
+    """Skips the test where that third-party library cannot run."""
+    if problems := BACKENDS[backend].problems(DEVICE):
+        pytest.skip(problems[0])
+    return BACKENDS[backend].library()
