@@ -18,9 +18,8 @@ from .request import INHERITED, Request, require
 from .run import NO_BLOCK, Layer, ModelCall, Run, current_model_call
 
 log = logging.getLogger("sagepatch")
-# A check costs about the same whatever the call, so long calls can afford more. Odd intervals reach both halves
-# of classifier-free guidance when those run apart.
-LONG_CALL_OPERATIONS, LONG_CALL_INTERVAL, SHORT_CALL_INTERVAL = 2e12, 9, 19
+# A layer is checked twice in 20 steps. Odd, to reach both halves of classifier-free guidance if they run apart.
+CHECK_INTERVAL = 19
 OUT_OF_MEMORY = "ran out of memory"
 
 
@@ -65,7 +64,7 @@ def _serve_layer(call: Call, request: Request, model_call: ModelCall) -> Result:
     if not model_call.rehearsing:
         layer.calls += 1
         model_call.served += 1
-        run.report.add_call(candidate.name, route.label, route.passed_over)
+        run.report.add_call(candidate.name, route.label, route.passed_over, route.milliseconds)
         if request.layout not in ("auto", layout := handed_layout(candidate.backend.limits_on(call.device), request)):
             run.report.add_note(f"{candidate.backend.name} has one layout, {layout}, and was handed that.")
     return outcome
@@ -111,7 +110,7 @@ def _fault(out: Tensor, native: bool, call: Call, request: Request, layer: Layer
             out.copy_(exact)
         run.exact_was_not_finite = True
         return None
-    if native or not _check_is_due(layer, call):
+    if native or not _check_is_due(layer):
         return None
     bound = Precision[request.precision].bound(out.dtype)
     error = checking.sampled_error(out, call, layer.calls + layer.number)
@@ -139,7 +138,6 @@ def _demote(layer: Layer, failed: Candidate, fault: str, call: Call, request: Re
     return safer
 
 
-def _check_is_due(layer: Layer, call: Call) -> bool:
+def _check_is_due(layer: Layer) -> bool:
     """At a layer's first call, then at intervals, staggered so that every step checks some layers."""
-    interval = LONG_CALL_INTERVAL if call.operations >= LONG_CALL_OPERATIONS else SHORT_CALL_INTERVAL
-    return layer.calls == 0 or (layer.calls + layer.number) % interval == 0
+    return layer.calls == 0 or (layer.calls + layer.number) % CHECK_INTERVAL == 0

@@ -38,12 +38,13 @@ def call_class(call: Call, request: Request) -> str:
     return f"{call.features} q{queries} k{keys} h{slices} {order} {request.layout} {request.permute_fix}"
 
 
-def ranked(
+def milliseconds(
     candidates: list[Candidate], call: Call, request: Request, admit: Callable[[Candidate], bool], report: Report
-) -> list[Candidate]:
-    """Fastest first. Kernels that could not be timed come last."""
+) -> dict[str, float]:
+    """For the whole call, by kernel name. Without those that could not be timed, and empty if there is no choice."""
     if len(candidates) < 2:
-        return candidates
+        return {}
+    capped = _capped(call)
     key = {
         "format": FORMAT,
         "device": describe_device(call.device),
@@ -54,11 +55,11 @@ def ranked(
     path = storage.cache_folder() / "plans" / f"{storage.digest(key)}.json"
     times = _in_memory.get(path) or _stored(path, key)
     if not times:
-        times, complete = _measure(candidates, _capped(call), request, admit, report)
+        times, complete = _measure(candidates, capped, request, admit, report)
         if complete:
             storage.write_json(path, {"key": key, "milliseconds": times})
     _in_memory[path] = times
-    return _by_speed(candidates, times, call)
+    return {name: ms * call.operations / capped.operations for name, ms in times.items()}
 
 
 def forget() -> None:
@@ -74,7 +75,9 @@ def _stored(path: Path, key: dict[str, Any]) -> dict[str, float]:
     return times if sound else {}
 
 
-def _by_speed(candidates: list[Candidate], times: dict[str, float], call: Call) -> list[Candidate]:
+def by_speed(candidates: list[Candidate], times: dict[str, float], call: Call) -> list[Candidate]:
+    """Fastest first, a near tie going to the more exact. Kernels that could not be timed come last."""
+
     def ms(candidate: Candidate) -> float:
         return times.get(candidate.name, math.inf)
 

@@ -9,6 +9,7 @@ class Report:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self.calls: Counter[tuple[str, str]] = Counter()  # (kernel, shape)
+        self._milliseconds: dict[tuple[str, str], dict[str, float]] = {}  # The plan's times for the same keys.
         self.passed_over: Counter[tuple[str, str]] = Counter()  # (backend, reason), before it ran.
         self.redone: dict[tuple[str, str, str], list[str]] = {}  # (backend, fault, replacement): the layers.
         self.notes: list[str] = []
@@ -19,9 +20,10 @@ class Report:
         self.compiling_seconds = 0.0
         self.measuring_seconds = 0.0
 
-    def add_call(self, kernel: str, shape: str, passed_over: dict[str, str]) -> None:
+    def add_call(self, kernel: str, shape: str, passed_over: dict[str, str], milliseconds: dict[str, float]) -> None:
         with self._lock:
             self.calls[kernel, shape] += 1
+            self._milliseconds[kernel, shape] = milliseconds
             if passed_over:
                 self.passed_over.update(passed_over.items())
 
@@ -53,6 +55,18 @@ class Report:
             totals[kernel.partition("/")[0]] += count
         return dict(totals.most_common())
 
+    def speed_up(self) -> float | None:
+        """Of attention alone, over the kernel that ComfyUI would use, by the plan's times. None if any is missing."""
+        ours = stock = 0.0
+        for (kernel, shape), count in self.calls.items():
+            times = self._milliseconds[kernel, shape]
+            stock_ms = times.get("native/flash") or times.get("native/cudnn") or times.get("native/default")
+            if stock_ms and kernel in times:
+                ours, stock = ours + count * times[kernel], stock + count * stock_ms
+            elif not kernel.startswith("native"):
+                return None
+        return stock / ours if ours else None
+
     def as_data(self) -> dict[str, Any]:
         return {
             "calls": self.calls_by_backend(),
@@ -64,6 +78,7 @@ class Report:
                 {"backend": backend, "fault": fault, "replacement": replacement, "layers": list(layers)}
                 for (backend, fault, replacement), layers in self.redone.items()
             ],
+            "speed_up": self.speed_up(),
             "checked_calls": self.checked_calls,
             "checked_rows": self.checked_rows,
             "worst_error": self.worst_error,

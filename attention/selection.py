@@ -2,7 +2,7 @@
 
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -32,7 +32,8 @@ class Route:
 
     first: Candidate
     label: str
-    passed_over: dict[str, str] = field(default_factory=dict)  # Backend to reason, for the report.
+    passed_over: dict[str, str]  # Backend to reason.
+    milliseconds: dict[str, float]
 
 
 def route_for(call: Call, request: Request, report: Report) -> Route:
@@ -61,7 +62,7 @@ def next_safer(failed: Candidate, call: Call, request: Request, report: Report) 
         grade = failed.backend.grade(call.device)
         if grade is Precision.exact:
             return exact(call, request, report)
-        return _fastest(_automatic(call, Precision(grade - 1)), call, request, report, {}) or last_resort(call)
+        return _automatic_route(call, request, Precision(grade - 1), report, {}).first
 
 
 def exact(call: Call, request: Request, report: Report) -> Candidate:
@@ -105,20 +106,23 @@ def _find_route(call: Call, request: Request, report: Report) -> Route:
         named = BACKENDS[request.backend]
         if refusals := named.refusals(call):
             passed_over[named.name] = "it " + " and ".join(refusals)
-        elif first := _fastest([named], call, request, report, passed_over):
-            return Route(first, call.label)
+        elif route := _fastest([named], call, request, report, passed_over):
+            return route
         else:
             try_out(request, call.device, call.q.dtype)
-    first = _fastest(_automatic(call, Precision[request.precision]), call, request, report, passed_over)
-    return Route(first or last_resort(call), call.label, passed_over)
+    return _automatic_route(call, request, Precision[request.precision], report, passed_over)
 
 
-def _automatic(call: Call, precision: Precision) -> list[Backend]:
+def _automatic_route(
+    call: Call, request: Request, precision: Precision, report: Report, passed_over: dict[str, str]
+) -> Route:
     if call.keys < FEWEST_KEYS_TO_QUANTISE:
         precision = Precision.exact
-    if interpreted(call.device):  # A thousand times slower than SDPA, and slow to time.
-        return [b for b in BACKENDS.values() if not b.needs_gpu and _qualifies(b, call, precision)]
-    return [backend for backend in BACKENDS.values() if _qualifies(backend, call, precision)]
+    # Triton's interpreter is a thousand times slower than SDPA, and slow to time.
+    backends = [backend for backend in BACKENDS.values() if not (backend.needs_gpu and interpreted(call.device))]
+    route = _fastest([b for b in backends if _qualifies(b, call, precision)], call, request, report, passed_over)
+    assert route is not None  # torch's last resort is always admitted.
+    return route
 
 
 def _qualifies(backend: Backend, call: Call, precision: Precision) -> bool:
@@ -133,19 +137,19 @@ def _qualifies(backend: Backend, call: Call, precision: Precision) -> bool:
 
 def _fastest(
     backends: list[Backend], call: Call, request: Request, report: Report, passed_over: dict[str, str]
-) -> Candidate | None:
+) -> Route | None:
     def admit(candidate: Candidate) -> bool:
         return candidate == last_resort(call) or _verdict(candidate, call) is None
 
     candidates = [Candidate(backend, variant) for backend in backends for variant in backend.variants(call)]
-    order = plan.ranked(candidates, call, request, admit, report)
+    times = plan.milliseconds(candidates, call, request, admit, report)
     started = time.perf_counter()
-    first = next(filter(admit, order), None)
+    first = next(filter(admit, plan.by_speed(candidates, times, call)), None)
     report.add_preparation(compiling=time.perf_counter() - started)
     for candidate in candidates:
         if verdict := _verdicts.get((candidate, call.device, call.features)):
             passed_over[candidate.name] = verdict
-    return first
+    return None if first is None else Route(first, call.label, passed_over, times)
 
 
 def _verdict(candidate: Candidate, call: Call) -> str | None:

@@ -30,7 +30,7 @@ def tile_choices(capability: tuple[int, int], head_dim: int, fp8: bool, has_tma:
     if padded_head_dim(head_dim) == 256:
         return (Tiles(64, 32, 8, 2),)
     if capability == (9, 0) and has_tma:
-        return (Tiles(64, 128, 4, 2, tma=True),) if fp8 else (Tiles(128, 64, 4, 3, tma=True),)
+        return (Tiles(64, 128, 4, 2, tma=True),) if fp8 else (Tiles(64, 64, 4, 2, tma=True),)
     if fp8:
         return Tiles(64, 64, 4, 2), Tiles(128, 64, 8, 3)
     return Tiles(64, 64, 4, 2), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3, half_accumulator=True)

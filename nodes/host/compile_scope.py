@@ -99,7 +99,7 @@ class ComfyHost(Host):
     def compiling(self, kind: BlockKind, reason: str) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
         number = self.kinds.index(kind) + 1
-        notices.log.info("SagePatch: compiling %d of %d, %s (%s).", number, len(self.kinds), kind.name, reason)
+        notices.progress(f"compiling {number} of {len(self.kinds)}, {kind.name} ({reason}).")
 
     def fell_back(self, message: str) -> None:
         notices.say_once(message)
