@@ -53,7 +53,7 @@ def _serve_layer(call: Call, request: Request, model_call: ModelCall) -> Result:
     run = model_call.run
     if model_call.block in model_call.exact_blocks or call.keys in model_call.exact_keys:
         request = request.as_exact()
-    route = selection.route_for(call, request, run.report)
+    route = selection.route_for(call, request, run.report, run.irregular)
     # The route's kernel is part of the layer, so what is demoted or due never crosses streams or precisions.
     layer = run.layer(model_call.block, model_call.position, call.device, route.label, route.first, request.precision)
     model_call.position += 1
@@ -113,7 +113,8 @@ def _fault(out: Tensor, native: bool, call: Call, request: Request, layer: Layer
     if native or not _check_is_due(layer):
         return None
     bound = Precision[request.precision].bound(out.dtype)
-    error = checking.sampled_error(out, call, layer.calls + layer.number)
+    with run.irregular():
+        error = checking.sampled_error(out, call, layer.calls + layer.number)
     run.report.add_check(min(call.queries, checking.ROWS), error if error <= bound else 0.0)
     # What is not finite sets its flag, and is dealt with when the model call is repeated.
     return f"was more than {bound * 100:g}% off" if bound < error < math.inf else None

@@ -17,6 +17,7 @@ from .report import Report
 from .request import Request
 
 Output = TypeVar("Output")
+Context = Callable[[], contextlib.AbstractContextManager[object]]
 NO_BLOCK = -1
 
 
@@ -34,8 +35,9 @@ class Layer:
 class Run:
     """The layers, flags and report of one run. Threads may share it, each on its own device."""
 
-    def __init__(self, checks: bool = True) -> None:
-        self.checks = checks
+    def __init__(self, checks: bool = True, irregular: Context = contextlib.nullcontext) -> None:
+        """`irregular` surrounds measuring and checking, which allocate as no other step does."""
+        self.checks, self.irregular = checks, irregular
         self.report = Report()
         self.exact_was_not_finite = False
         self.backends_used: set[tuple[Backend, torch.device]] = set()
@@ -51,7 +53,8 @@ class Run:
 
     def alarms(self, device: torch.device) -> Alarms:
         if device not in self._alarms:
-            self._alarms[device] = Alarms(device)
+            with self.irregular():
+                self._alarms[device] = Alarms(device)
         return self._alarms[device]
 
     def finish(self) -> None:

@@ -1,5 +1,6 @@
 """Which kernels may serve a call, and in which order."""
 
+import contextlib
 import threading
 import time
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from .errors import BackendUnavailableError, BadInputError
 from .precision import Precision
 from .report import Report
 from .request import Request, cannot_run, require
+from .run import Context
 
 # Below this, quantising costs more than it saves, and centring K makes the error larger.
 FEWEST_KEYS_TO_QUANTISE = 128
@@ -36,7 +38,7 @@ class Route:
     milliseconds: dict[str, float]
 
 
-def route_for(call: Call, request: Request, report: Report) -> Route:
+def route_for(call: Call, request: Request, report: Report, irregular: Context = contextlib.nullcontext) -> Route:
     mask = call.mask
     key = (
         request, call.q.shape, call.k.shape, call.v.shape[3], call.q.stride(), call.q.dtype, call.device,
@@ -49,7 +51,7 @@ def route_for(call: Call, request: Request, report: Report) -> Route:
                 "Attention cannot be measured while a CUDA graph is being captured. "
                 "Run the same call once on a side stream before the capture."
             )
-        with _lock:
+        with _lock, irregular():
             if len(_routes) >= MOST_ROUTES:
                 _routes.clear()
             route = _routes[key] = _find_route(call, request, report)

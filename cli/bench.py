@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--rows", nargs="+", metavar="ROW", help="ways to sample, as the table names them (default: all)")
     option("--steps", type=int, default=7, help="steps in each run (default: 7)")
     option("--rounds", type=int, default=2, help="timed runs of each row, interleaved (default: 2)")
-    option("--vram", choices=("full", "dynamic"), default="full", help="--highvram, or ComfyUI's default")
+    option("--vram", choices=bench_steps.VRAM, default="full", help="--highvram, or dynamic VRAM (in 12 or 24 GB)")
 
 
 def run(options: argparse.Namespace) -> int:

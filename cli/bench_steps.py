@@ -1,8 +1,9 @@
 """The benchmark's second table: whole sampling steps through a real ComfyUI server, interleaved."""
 
+import contextlib
 import statistics
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from .server import Outcome, Server, device_flags
 from .tables import table
 from .workflows import Node, attention_node, compile_node, sampling_workflow, trial_attention_node
 
-MODELS = ("flux", "wan", "demo-wan", "small-flux", "small-wan", "small-sd")
+MODELS = ("flux", "wan", "wan-14b", "sdxl", "flux-fp8-lora", "demo-wan", "small-flux", "small-wan", "small-sd")
+# Gigabytes of the card that are left to ComfyUI.
+VRAM = {"full": None, "dynamic": None, "dynamic-12": 12, "dynamic-24": 24}
 Rows = dict[str, list[Node]]
 
 
@@ -44,7 +47,7 @@ def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[
     flags = device_flags() or (["--highvram"] if vram == "full" else [])
     outcomes: dict[str, list[Outcome]] = {name: [] for name in rows}
     failures: dict[str, str] = {}
-    with tempfile.TemporaryDirectory() as folder, Server(Path(folder), flags) as server:
+    with _card_held_to(VRAM[vram]), tempfile.TemporaryDirectory() as folder, Server(Path(folder), flags) as server:
         for round_number in range(rounds + 1):  # The first compiles and measures, and needs few steps.
             for name in [name for name in rows if name not in failures]:
                 try:
@@ -59,11 +62,26 @@ def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[
     return {
         "model": model,
         "steps": steps,
+        "gigabytes": VRAM[vram],
         "dynamic_vram": "prepared for dynamic VRAM" in log,
         "kitchen_cuda": "comfy_kitchen backend cuda: {'available': True, 'disabled': False" in log,
         "rows": {name: _figures(runs, outcomes["stock"]) for name, runs in outcomes.items() if name not in failures},
         "failures": failures,
     }
+
+
+@contextlib.contextmanager
+def _card_held_to(gigabytes: int | None) -> Iterator[None]:
+    """This process takes the rest, so ComfyUI really has no more."""
+    ballast = []
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        if gigabytes is not None and (spare := torch.cuda.mem_get_info()[0] - gigabytes * 2**30) > 0:
+            ballast.append(torch.empty(spare, dtype=torch.uint8, device="cuda"))
+    try:
+        yield
+    finally:
+        ballast.clear()
 
 
 def _figures(runs: list[Outcome], stock: list[Outcome]) -> dict[str, Any]:
@@ -98,9 +116,10 @@ def as_text(figures: dict[str, Any]) -> str:
         ]
         for name, row in figures["rows"].items()
     ]
+    limit = f" in {figures['gigabytes']} GB" if figures["gigabytes"] else ""
     title = (
         f"\nOne step of {figures['model']} with random weights; {figures['steps']} steps a run, "
-        f"{'dynamic VRAM' if figures['dynamic_vram'] else 'weights fully loaded'}, "
+        f"{'dynamic VRAM' if figures['dynamic_vram'] else 'weights fully loaded'}{limit}, "
         f"Comfy Kitchen {'with' if figures['kitchen_cuda'] else 'without'} its CUDA kernels"
     )
     header = ["row", "ms a step", "over stock", "latent error", "ms a run", "first step, s", "peak GiB", "served by"]

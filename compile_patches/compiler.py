@@ -56,7 +56,7 @@ class CompiledModel:
         try:
             for module, forward in self._forwards:
                 vars(module)["forward"] = forward
-            with config.applied({**config.SAFE, **config.MODES[self._options.mode]}):
+            with config.applied({**config.SAFE, **config.MODES[self._options.mode]}), self._host.cache.in_use():
                 yield
         finally:
             for (module, _), own in zip(self._forwards, earlier, strict=True):

@@ -24,6 +24,8 @@ SAFE: Settings = {
     # Both choose by timing, so the bits could differ after a restart. Padding also fails on some fp16 models.
     (INDUCTOR, "shape_padding"): False,
     (INDUCTOR, "deterministic"): True,
+    # Otherwise two sizes that happen to be equal are taken for one, and part again at the cost of a graph.
+    ("torch.fx.experimental._config", "use_duck_shape"): False,
     (DYNAMO, "recompile_limit"): 32,
     (DYNAMO, "accumulated_recompile_limit"): 512,
     # We fall back ourselves, so that the user is told.

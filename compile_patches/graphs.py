@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .cache import CompileCache
 from .comparison import copied, mismatch, tensors_in
 from .failures import compiler_failure, first_line
 from .opaque_layers import Forward
@@ -38,8 +39,12 @@ class CompileReport:
 class Observer:
     """One run's report, and what a host can hook into."""
 
-    def __init__(self, report: CompileReport) -> None:
-        self.report = report
+    def __init__(self, report: CompileReport, cache: CompileCache) -> None:
+        self.report, self.cache = report, cache
+
+    def irregular(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds a call that may compile and compare, and so allocates as no other step does."""
+        return contextlib.nullcontext()
 
     def compiling(self, kind: "BlockKind", reason: str) -> None:
         """May raise a BaseException to cancel."""
@@ -103,7 +108,11 @@ class BlockKind:
 
     def call(self, call: BlockCall, first_of_run: bool, observer: Observer) -> Any:
         if self._fallback is None:
-            output, self._fallback = self._try_compiled(call, first_of_run, observer)
+            shapes = call.shapes()
+            # A graph that appears at any other time is compared at the next call, when the inputs can be kept.
+            may_compile = first_of_run or self._unchecked or shapes not in self._shapes_seen
+            with observer.irregular() if may_compile else contextlib.nullcontext():
+                output, self._fallback = self._try_compiled(call, shapes, may_compile, observer)
         else:
             output = call.eagerly()
         report = observer.report
@@ -116,11 +125,10 @@ class BlockKind:
             observer.fell_back(f"{self.name} runs uncompiled, with the same result: {self._fallback}.")
         return output
 
-    def _try_compiled(self, call: BlockCall, first_of_run: bool, observer: Observer) -> tuple[Any, str | None]:
+    def _try_compiled(
+        self, call: BlockCall, shapes: Shapes, may_compile: bool, observer: Observer
+    ) -> tuple[Any, str | None]:
         """A sound output, and the reason to stop compiling if there is one."""
-        shapes = call.shapes()
-        # A graph that appears at any other time is compared at the next call, when the inputs can be kept.
-        may_compile = first_of_run or self._unchecked or shapes not in self._shapes_seen
         kept = call.copy() if may_compile else None
         rehearsal = observer.rehearsal() if may_compile else contextlib.nullcontext()
         try:
@@ -129,6 +137,8 @@ class BlockKind:
             cause = compiler_failure(error)
             if cause is None and (kept is None or isinstance(error, torch.OutOfMemoryError)):
                 raise
+            if observer.cache.rebuild_after(error):
+                return self._try_compiled(kept or call, shapes, True, observer)
             # An error of the model's own comes again from the eager call, and is not blamed on the compiler.
             return (kept or call).eagerly(), cause or f"its compiled form raised {first_line(error)}; update torch"
         self._shapes_seen[shapes] = None

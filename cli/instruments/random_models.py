@@ -1,15 +1,18 @@
 """ComfyUI's real architectures with seeded random weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import comfy.memory_management
 import comfy.model_management
 import comfy.model_patcher
+import comfy.sd
 import comfy.supported_models
 import torch
 from torch import Tensor
+
+from ...compile_patches.blocks import is_linear
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Architecture:
     latent: tuple[int, ...]
     text: tuple[int, int]  # Tokens and width.
     extra_conditions: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    weight_dtype: torch.dtype | None = None  # By default what the host makes of a bf16 checkpoint.
+    lora_rank: int = 0
 
 
 def flux(width: int, double: int, single: int, pixels: int, text: tuple[int, int]) -> Architecture:
@@ -39,26 +44,32 @@ def wan(width: int, hidden: int, blocks: int, latent: tuple[int, int, int], text
     return Architecture("WAN21_T2V", config, (16, *latent), text)
 
 
-def small_unet() -> Architecture:
-    """SD 1.5 with one level, which has its head size of 40."""
-    config = {
-        "use_checkpoint": False, "image_size": 32, "use_spatial_transformer": True, "legacy": False,
-        "in_channels": 4, "out_channels": 4, "model_channels": 320, "num_res_blocks": [1], "channel_mult": [1],
-        "transformer_depth": [1], "transformer_depth_output": [1, 1], "transformer_depth_middle": -1,
-        "context_dim": 768, "use_linear_in_transformer": False, "adm_in_channels": None,
-        "use_temporal_attention": False, "use_temporal_resblock": False,
-    }  # fmt: skip
-    return Architecture("SD15", config, (4, 10, 10), (77, 768))
-
+UNET = {
+    "use_checkpoint": False, "image_size": 32, "use_spatial_transformer": True, "legacy": False, "in_channels": 4,
+    "out_channels": 4, "model_channels": 320, "use_temporal_attention": False, "use_temporal_resblock": False,
+}  # fmt: skip
+# SD 1.5 with one level, which has its head size of 40.
+SMALL_SD = {
+    **UNET, "num_res_blocks": [1], "channel_mult": [1], "transformer_depth": [1], "transformer_depth_output": [1, 1],
+    "transformer_depth_middle": -1, "context_dim": 768, "use_linear_in_transformer": False, "adm_in_channels": None,
+}  # fmt: skip
+SDXL = {
+    **UNET, "num_res_blocks": [2, 2, 2], "channel_mult": [1, 2, 4], "transformer_depth": [0, 0, 2, 2, 10, 10],
+    "transformer_depth_output": [0, 0, 0, 2, 2, 2, 10, 10, 10], "transformer_depth_middle": 10, "context_dim": 2048,
+    "use_linear_in_transformer": True, "num_classes": "sequential", "adm_in_channels": 2816,
+}  # fmt: skip
 
 ARCHITECTURES = {
     "flux": flux(3072, 19, 38, 1024, (512, 4096)),
     "wan": wan(1536, 8960, 30, (21, 60, 104), (512, 4096)),
+    "wan-14b": wan(5120, 13824, 40, (21, 90, 160), (512, 4096)),
+    "sdxl": Architecture("SDXL", SDXL, (4, 128, 128), (77, 2048), {"pooled_output": (1280,)}),
     "demo-wan": wan(768, 3072, 4, (21, 60, 104), (512, 4096)),
     "small-flux": flux(256, 2, 2, 160, (20, 64)),
     "small-wan": wan(256, 512, 3, (2, 14, 16), (20, 64)),
-    "small-sd": small_unet(),
+    "small-sd": Architecture("SD15", SMALL_SD, (4, 10, 10), (77, 768)),
 }
+ARCHITECTURES["flux-fp8-lora"] = replace(ARCHITECTURES["flux"], weight_dtype=torch.float8_e4m3fn, lora_rank=16)
 
 
 def _model_config(architecture: Architecture, dtype: torch.dtype, compute_dtype: torch.dtype | None = None) -> Any:
@@ -89,12 +100,12 @@ def random_weights(architecture: Architecture, dtype: torch.dtype, device: torch
     return weights
 
 
-def load(architecture: Architecture, weight_dtype: torch.dtype | None = None, disable_dynamic: bool = False) -> Any:
-    """A ModelPatcher, as the host's loader would make it from a bf16 checkpoint."""
+def load(architecture: Architecture, disable_dynamic: bool = False) -> Any:
+    """A ModelPatcher, as the host's loader would make it."""
     management = comfy.model_management
     device, offload = management.get_torch_device(), management.unet_offload_device()
     supported = getattr(comfy.supported_models, architecture.family).supported_inference_dtypes
-    dtype = weight_dtype or management.unet_dtype(
+    dtype = architecture.weight_dtype or management.unet_dtype(
         model_params=1, supported_dtypes=supported, weight_dtype=torch.bfloat16
     )
     config = _model_config(architecture, dtype, management.unet_manual_cast(dtype, device, supported))
@@ -105,8 +116,21 @@ def load(architecture: Architecture, weight_dtype: torch.dtype | None = None, di
         model.diffusion_model.to_empty(device=offload)  # Spares the copy of 24 GB that hold nothing yet.
         model.to(offload)
     model.load_model_weights(random_weights(architecture, dtype, offload), assign=patcher.is_dynamic())
-    patcher.cached_patcher_init = (load, (architecture, weight_dtype))
-    return patcher
+    patcher.cached_patcher_init = (load, (replace(architecture, lora_rank=0),))
+    return with_random_lora(patcher, architecture.lora_rank) if architecture.lora_rank else patcher
+
+
+def with_random_lora(patcher: Any, rank: int, seed: int = 2, strength: float = 1.0) -> Any:
+    """A LoRA on every linear layer of every block, applied as the host's LoRA loader does."""
+    generator, lora = torch.Generator().manual_seed(seed), {}
+    for name, layer in patcher.model.named_modules():
+        if "blocks." in name and is_linear(layer):
+            up, down = (
+                torch.randn(size, rank, generator=generator) for size in (layer.out_features, layer.in_features)
+            )
+            lora[f"{name}.lora_up.weight"] = (up * 0.2 * rank**-0.5).bfloat16()
+            lora[f"{name}.lora_down.weight"] = (down.T * layer.in_features**-0.5).contiguous().bfloat16()
+    return comfy.sd.load_lora_for_models(patcher, None, lora, strength, 0)[0]
 
 
 def random_inputs(architecture: Architecture) -> tuple[list[Any], dict[str, Tensor]]:

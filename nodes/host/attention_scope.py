@@ -18,7 +18,7 @@ from ...attention.run import NO_BLOCK, ModelCall, Run, current_model_call
 from ...attention.selection import try_out
 from ...compile_patches.blocks import find_blocks
 from ...compile_patches.comparison import copied
-from . import notices
+from . import allocation_recorder, notices
 from .block_numbers import numbered, parse_blocks
 from .hook import OVERRIDE, Override, running
 from .scope import ModelArguments, Options, Scope, patched_clone
@@ -58,7 +58,7 @@ def with_attention(model: ModelPatcher, settings: AttentionSettings) -> ModelPat
 class AttentionScope(Scope):
     def __init__(self, settings: AttentionSettings) -> None:
         self._settings = settings
-        self._run = Run(settings.checks)
+        self._run = Run(settings.checks, allocation_recorder.paused)
         self._hooks: contextlib.ExitStack | None = None
         self._takes_image_keys: dict[nn.Module, bool] = {}  # For each model met so far.
         self._other_override = False

@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from ...attention.errors import BadInputError
 from ...attention.request import check_choice
 from ...attention.run import rehearsal
+from ...attention.storage import cache_folder
+from ...compile_patches.cache import cache_in
 from ...compile_patches.compiler import Arguments, CompiledModel, Host
 from ...compile_patches.config import mode_refusal
 from ...compile_patches.graphs import BlockKind, CompileOptions, CompileReport
-from . import notices
+from . import allocation_recorder, notices
 from .guard_scope import GuardScope
 from .hook import OVERRIDE, Override
 from .scope import ModelArguments, Options, patched_clone
@@ -73,7 +75,7 @@ class CompileScope(GuardScope):
 
 class ComfyHost(Host):
     def __init__(self, report: CompileReport, device: torch.device) -> None:
-        super().__init__(report)
+        super().__init__(report, cache_in(cache_folder() / "c"))
         self._device = device
         self.kinds: list[BlockKind] = []
 
@@ -103,6 +105,9 @@ class ComfyHost(Host):
 
     def fell_back(self, message: str) -> None:
         notices.say_once(message)
+
+    def irregular(self) -> contextlib.AbstractContextManager[object]:
+        return allocation_recorder.paused()
 
     def rehearsal(self) -> contextlib.AbstractContextManager[object]:
         return rehearsal()
