@@ -2,29 +2,54 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
+from .comfyui import PACK
 from .errors import CommandError
+from .shell import typed
 
 COMMANDS = {
     "demo": "sample a small random-weight model in a real ComfyUI, through both nodes",
+    "doctor": "say what works on this machine, what does not, and the command that cures it",
     "bench": "time every installed backend on attention calls and on whole sampling steps",
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # On Windows a pipe has a code page, which lacks most characters.
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        return _run(list(sys.argv[1:] if arguments is None else arguments))
+    except CommandError as error:
+        sys.stdout.flush()
+        print(f"sagepatch: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("sagepatch: Interrupted.", file=sys.stderr)
+        return 130
+
+
+def _run(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="sagepatch")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         subparser = commands.add_parser(name, help=summary, description=summary)
         if arguments[:1] == [name]:  # Only the chosen command is imported.
-            command = importlib.import_module(f"{__name__}.{name}")
+            command = _import_command(name)
             command.add_arguments(subparser)
     options = parser.parse_args(arguments)
+    return int(command.run(options))
+
+
+def _import_command(name: str) -> ModuleType:
     try:
-        return int(command.run(options))
-    except CommandError as error:
-        print(f"sagepatch: {error}", file=sys.stderr)
-        return 1
+        return importlib.import_module(f"{__name__}.{name}")
+    except ModuleNotFoundError as error:
+        raise CommandError(
+            f"This Python has no {error.name}. Use ComfyUI's own Python, or let this set up a private one: "
+            + typed([sys.executable, PACK / "cli" / "bootstrap.py", name])
+        ) from error
