@@ -116,8 +116,10 @@ def _fault(out: Tensor, native: bool, call: Call, request: Request, layer: Layer
     with run.irregular():
         error = checking.sampled_error(out, call, layer.calls + layer.number)
     run.report.add_check(min(call.queries, checking.ROWS), error if error <= bound else 0.0)
-    # What is not finite sets its flag, and is dealt with when the model call is repeated.
-    return f"was more than {bound * 100:g}% off" if bound < error < math.inf else None
+    if error == math.inf:
+        # Output that is not finite sets its flag, and is dealt with when the model call is repeated.
+        return "hid NaN or infinity in its input" if checking.is_finite(out) else None
+    return f"was more than {bound * 100:g}% off" if error > bound else None
 
 
 def _demote(layer: Layer, failed: Candidate, fault: str, call: Call, request: Request, run: Run) -> Candidate:

@@ -13,6 +13,9 @@ TESTS = Path(__file__).resolve().parent
 sys.path[:] = [str(TESTS), *(entry for entry in sys.path if Path(entry).resolve() != TESTS.parent)]
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# The models are tiny and the tests run side by side, so more threads would only wait for each other.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 CACHE = os.environ["SAGEPATCH_CACHE"] = tempfile.mkdtemp(prefix="sagepatch-tests-")
 os.environ.pop("SAGEPATCH_LAUNCH_FLAG", None)
 runpy.run_path(str(TESTS.parent / "__init__.py"))["_import"]("attention")

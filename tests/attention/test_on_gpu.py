@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sagepatch.attention import BadInputError, attend, recording
+from sagepatch.attention import BadInputError, attend, recording, selection
 from sagepatch.attention.alarms import Alarms, watch
 from sagepatch.attention.backends import BACKENDS
 from support.tensors import DEVICE, OWN, bound, error, present_backends, qkv, served_by
@@ -97,8 +97,6 @@ def test_a_flag_is_set_without_waiting_for_the_gpu(value):
 
 
 def test_auto_repeats_its_bits_after_a_restart(fresh_cache):
-    from sagepatch.attention import selection
-
     q, k, v = qkv(4096, 4096, heads=4, dim=128)
     with recording() as first_report:
         first = attend(q, k, v)

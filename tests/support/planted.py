@@ -40,6 +40,11 @@ class Planted(Backend):
         return out if operands.layout == "NHD" else out.transpose(1, 2), lse if call.wants_lse else None
 
 
+def slow_down_native(monkeypatch, seconds):
+    run = type(NATIVE).run
+    monkeypatch.setattr(type(NATIVE), "run", lambda *arguments: time.sleep(seconds) or run(*arguments))
+
+
 def noise(out, call, number):
     return out + out.std() * torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out.device)
 

@@ -1,0 +1,49 @@
+"""What is copied or split before a third-party kernel sees it."""
+
+import pytest
+import torch
+
+from sagepatch.attention import attend, handover
+from support import planted as faults
+from support.planted import Planted
+from support.tensors import error, qkv, served_by
+
+
+@pytest.mark.parametrize("view", ["misaligned", "gaps between channels", "expanded", "far offsets"])
+def test_a_view_that_a_kernel_could_misread_is_copied(plant, monkeypatch, view):
+    backend, (q, k, v) = plant(Planted(offsets_64_bit=False)), qkv()
+    monkeypatch.setattr(handover, "OFFSET_LIMIT", 100_000)
+    v = {
+        "misaligned": lambda: v.new_empty(v.numel() + 1)[1:].view(v.shape).copy_(v),
+        "gaps between channels": lambda: v.repeat(1, 1, 1, 2)[..., ::2],
+        "expanded": lambda: v[:, :, :1].expand(v.shape),
+        "far offsets": lambda: v.repeat(1, 1, 8, 1)[:, :, :2],
+    }[view]()
+    assert error(served_by("planted", q, k, v), q, k, v) < 0.01
+    (handed,) = backend.handed
+    assert handed.q.data_ptr() == q.data_ptr() and handed.v.is_contiguous() and handed.v.storage_offset() == 0
+
+
+def test_dense_tensors_past_the_offset_limit_are_split_by_heads_and_batch(plant, monkeypatch):
+    backend, tensors = plant(Planted(offsets_64_bit=False)), qkv(keys=400, heads=4, kv_heads=2, batch=2)
+    monkeypatch.setattr(handover, "OFFSET_LIMIT", 50_000)
+    mask = torch.randn(2, 4, 70, 400).to(tensors[0])
+    out, lse = served_by("planted", *tensors, mask=mask, return_lse=True)
+    assert error(out, *tensors, mask=mask) < 0.01 and [x.k.shape for x in backend.handed] == [(1, 400, 1, 64)] * 4
+    torch.testing.assert_close(lse, attend(*tensors, mask=mask, backend="native", return_lse=True)[1])
+
+
+@pytest.mark.parametrize("fault", [faults.noise, faults.nan, faults.raising, faults.last_rows])
+def test_a_bare_call_is_checked_at_once(plant, only_native, caplog, fault):
+    plant(Planted(fault.__name__, fault))
+    tensors = qkv(queries=500)
+    for _ in range(2):
+        assert error(attend(*tensors, backend=fault.__name__), *tensors) < 0.01
+    assert caplog.text.count("redone with native") == 1
+
+
+def test_a_kernel_that_hides_bad_input_does_not_get_away_with_it(plant, only_native):
+    plant(Planted(fault=lambda out, call, number: out.nan_to_num()))
+    q, k, v = qkv()
+    v[0, 3, 0, 0] = torch.nan
+    assert attend(q, k, v, backend="planted").isnan().any()

@@ -1,0 +1,103 @@
+"""`auto`: what it picks, what it keeps on disk, and how little it measures."""
+
+import json
+
+import pytest
+import torch
+
+from sagepatch.attention import attend, plan, recording, selection
+from sagepatch.attention.backends.base import Candidate
+from sagepatch.attention.call import Call
+from support.planted import Planted, slow_down_native
+from support.tensors import qkv
+
+pytestmark = pytest.mark.usefixtures("only_native")
+
+
+@pytest.fixture
+def field(plant, monkeypatch):
+    slow_down_native(monkeypatch, 0.06)
+    seconds = {"fast": 0.0, "balanced": 0.015, "high": 0.035}
+    return {grade: plant(Planted(grade, grade=grade, seconds=seconds[grade])) for grade in seconds}
+
+
+def choice(**options):
+    with recording() as report:
+        attend(*qkv(keys=options.pop("keys", 150)), **options)
+    (backend,) = report.calls_by_backend()
+    return backend, report.measuring_seconds > 0
+
+
+@pytest.mark.parametrize("precision", ["exact", "high", "balanced", "fast"])
+def test_the_fastest_that_meets_the_precision(field, precision):
+    assert choice(precision=precision)[0] == precision.replace("exact", "native")
+
+
+def test_short_key_sequences_stay_exact(field):
+    assert choice(keys=77)[0] == "native"
+
+
+def test_the_speed_up_is_reported(field):
+    with recording() as report:
+        attend(*qkv())
+    assert 1.5 < report.speed_up() < 5
+
+
+@pytest.mark.parametrize(("exact_ms", "winner"), [(1.01, "exact"), (1.03, "balanced")])
+def test_a_near_tie_goes_to_the_more_exact(exact_ms, winner):
+    candidates = [Candidate(Planted(grade, grade=grade), "") for grade in ("balanced", "exact")]
+    assert plan.by_speed(candidates, {"balanced": 1.0, "exact": exact_ms}, Call(*qkv(), None, 1.0))[0].name == winner
+
+
+def test_the_choice_survives_a_restart_and_serves_similar_sizes(field):
+    assert choice() == ("balanced", True)
+    selection.forget()
+    field["balanced"].seconds = 0.1
+    assert choice() == choice(keys=151) == ("balanced", False)
+    assert choice(keys=600) == ("high", True)
+
+
+@pytest.mark.parametrize("changed", ["library", "gpu"])
+def test_another_library_or_gpu_is_measured_anew(field, monkeypatch, changed):
+    choice()
+    selection.forget()
+    if changed == "library":
+        monkeypatch.setattr(field["high"], "build", lambda: "a newer build")
+    else:
+        monkeypatch.setattr(plan, "describe_device", lambda device: "another card")
+    assert choice()[1]
+
+
+@pytest.mark.parametrize("damage", [b"", b'{"key":', b"[1]", b"\xff\xfe\x00", {"balanced": "1"}, {"high": -1.0}, []])
+def test_a_damaged_plan_is_rebuilt(field, fresh_cache, damage):
+    choice()
+    (path,) = (fresh_cache / "plans").iterdir()
+    entry = json.loads(path.read_text())
+    path.write_bytes(damage if isinstance(damage, bytes) else json.dumps({**entry, "milliseconds": damage}).encode())
+    selection.forget()
+    assert choice() == ("balanced", True)
+    assert json.loads(path.read_text())["milliseconds"].keys() == entry["milliseconds"].keys()
+
+
+def test_an_unwritable_cache_is_done_without(field, fresh_cache, caplog):
+    fresh_cache.write_text("a file is in the way")
+    assert [choice(), choice(keys=151), choice(keys=600)] == [
+        ("balanced", True),
+        ("balanced", False),
+        ("balanced", True),
+    ]
+    assert caplog.text.count("Set SAGEPATCH_CACHE") == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "measured"),
+    [
+        ((1, 4608, 24, 128), (1, 4608, 24, 128)),
+        ((2, 75600, 40, 128), (1, 75600, 2, 128)),
+        ((1, 750_000, 4, 128), (1, 17858, 1, 128)),
+    ],
+)
+def test_measuring_caps_heads_and_queries(shape, measured):
+    x = torch.empty(shape, device="meta")
+    capped = plan._capped(Call(x, x, x, None, 1.0))
+    assert capped.q.shape == measured and capped.keys == shape[1] and capped.operations <= plan.MOST_OPERATIONS

@@ -1,0 +1,53 @@
+import functools
+
+import pytest
+import torch
+
+from sagepatch.compile_patches import compiler
+from support.host import Fixture  # Puts ComfyUI on the path, for every test in this folder.
+
+
+@pytest.fixture(scope="session")
+def small():
+    """Loads each small model once."""
+    return functools.cache(Fixture)
+
+
+@pytest.fixture
+def wan(small):
+    return small("wan")
+
+
+@pytest.fixture
+def flux(small):
+    return small("flux")
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet():
+    from sagepatch.nodes.host import notices
+
+    notices._said.clear()
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Real Dynamo from an empty cache, but its graphs run as traced: Inductor takes half a minute for each on a CPU.
+
+    The list holds every graph. Its `backend` can be replaced, to plant a fault.
+    """
+
+    class Graphs(list):
+        def backend(self, graph):
+            return graph.forward
+
+    built, lookup = Graphs(), torch._dynamo.lookup_backend
+
+    def record(graph, inputs):
+        built.append(graph)
+        return built.backend(graph)
+
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda name: record if name == "inductor" else lookup(name))
+    compiler.forget()
+    yield built
+    compiler.forget()

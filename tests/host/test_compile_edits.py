@@ -1,0 +1,138 @@
+"""Compile Model stays right after every edit to a workflow, and compiles no more than it must."""
+
+import itertools
+
+import comfy.controlnet
+import comfy.model_management
+import comfy.ops
+import pytest
+import torch
+from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
+
+from support.host import Fixture, compiled, patched, ran_compiled, random_models, with_controlnet, with_override
+
+TOLERANCE = 1e-4
+
+
+def lora(model, seed=2, strength=1.0):
+    return random_models.with_random_lora(model, 4, seed, strength)
+
+
+def assert_equals_eager(fixture, ours, eager, **options):
+    """And the edit must matter: stock is far from both."""
+    sampled, expected = fixture.sample(ours, **options), fixture.sample(eager, **options)
+    assert ran_compiled(sampled) and sampled.error_against(expected) < TOLERANCE
+    assert eager is fixture.model or expected.error_against(fixture.sample(**options)) > 30 * TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["flux", "wan"])
+def test_no_graph_break_and_no_graph_for_a_new_seed_or_step_count(small, graphs, name):
+    fixture = small(name)
+    orders = [compiled(patched(fixture.model, "native")), patched(compiled(fixture.model), "native")]
+    for model, options in itertools.product(orders, [{}, {"seed": 2}, {"steps": 3}]):
+        sampled = fixture.sample(model, **options)
+        assert ran_compiled(sampled) and sampled.attention["calls"]["native"]
+        fixture.assert_matches_stock(sampled, TOLERANCE, **options)
+    assert len(graphs) == {"flux": 2, "wan": 1}[name]
+    assert all("sagepatch.attention" in graph.code for graph in graphs)
+
+
+def test_loras_added_swapped_reweighted_and_removed(flux, graphs):
+    keys = list(flux.model.model.state_dict())
+    assert_equals_eager(flux, compiled(flux.model), flux.model)
+    for seed, strength in [(2, 1.0), (3, 1.0), (3, 0.5)]:
+        eager = lora(flux.model, seed, strength)
+        assert_equals_eager(flux, compiled(eager), eager)
+        assert_equals_eager(flux, lora(compiled(flux.model), seed, strength), eager)
+    assert_equals_eager(flux, compiled(flux.model), flux.model)
+    assert len(graphs) == 2 and list(flux.model.model.state_dict()) == keys
+    assert not any("forward" in vars(module) for module in flux.model.model.modules())
+
+
+def test_skip_layer_guidance_added_later(wan, graphs):
+    def guided(model):
+        return SkipLayerGuidanceDiT.execute(model, 3.0, 0.0, 1.0, "1", "")[0]
+
+    assert_equals_eager(wan, compiled(wan.model), wan.model, cfg=2.0)
+    assert_equals_eager(wan, compiled(guided(wan.model)), guided(wan.model), cfg=2.0)
+
+
+def test_another_override_added_swapped_and_removed(wan, graphs):
+    def scaled(factor):
+        return with_override(wan.model, lambda attention, *args, **kwargs: attention(*args, **kwargs) * factor)
+
+    for eager in (wan.model, scaled(0.5), scaled(0.0), wan.model):
+        assert_equals_eager(wan, compiled(eager), eager)
+
+
+def test_a_unet_patch_for_one_position(small, graphs):
+    unet = small("sd15")
+    assert_equals_eager(unet, compiled(unet.model), unet.model)
+    edited = unet.model.clone()
+    edited.set_model_attn1_replace(lambda q, k, v, options: v * 3, "output", 0)
+    assert_equals_eager(unet, compiled(edited), edited)
+
+
+def test_a_controlnet(small, graphs):
+    unet = small("sd15")
+    conditions = with_controlnet(unet)
+    sampled = unet.sample(compiled(patched(unet.model, "native")), conditions=conditions)
+    expected = unet.sample(conditions=conditions)
+    assert (
+        ran_compiled(sampled)
+        and sampled.error_against(expected) < TOLERANCE < expected.error_against(unet.sample()) / 30
+    )
+    assert sampled.attention["calls"] == {"native": 12}  # The UNet's alone.
+
+
+def test_two_compile_nodes_on_one_loader_keep_their_own_settings(wan, graphs):
+    static, dynamic = compiled(wan.model, shapes="static"), compiled(wan.model, shapes="dynamic")
+    new = [wan.sample(model, latent=(16, 2, 14, w)).compile["graphs"] for w in (16, 20) for model in (static, dynamic)]
+    assert new == [1, 1, 1, 0]
+
+
+def test_a_multi_gpu_clone_runs_its_own_blocks(wan, graphs):
+    ours = compiled(wan.model)
+    wan.sample(ours)
+    with torch.inference_mode():
+        clone = ours.deepclone_multigpu()
+    assert clone.model is not ours.model
+    assert_equals_eager(wan, lora(clone), lora(wan.model))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("shapes", ["auto", "dynamic"])
+@pytest.mark.parametrize("name", ["flux", "wan"])
+def test_twenty_sizes_over_twenty_prompts(small, graphs, name, shapes):
+    fixture = small(name)
+    model = compiled(patched(fixture.model, "native"), shapes=shapes)
+    new_graphs, reasons = [], []
+    for turn in range(20):
+        # The first has as many image tokens as text tokens.
+        latent = (*fixture.architecture.latent[:-2], 8, 10 + 2 * turn)
+        sizes = {"latent": latent, "text": ((20 if name == "flux" else 40) + 3 * turn, 64), "steps": 1}
+        sampled = fixture.sample(model, **sizes)
+        assert ran_compiled(sampled) and sampled.error_against(fixture.sample(**sizes)) < TOLERANCE
+        new_graphs.append(sampled.compile["graphs"])
+        reasons += sampled.compile["reasons"]
+    assert not any(new_graphs[2 if shapes == "auto" else 1 :])
+    assert set(reasons) == {"first use"} | ({"new resolution or prompt length"} if shapes == "auto" else set())
+
+
+@pytest.mark.parametrize("share", [0.01, 0.5])
+def test_a_lora_on_a_partly_loaded_model_needs_one_graph(graphs, monkeypatch, share):
+    wan = Fixture("wan")
+
+    def load_partly(models, **_):
+        for model in models:
+            model.unpatch_model(model.offload_device)
+            model.patch_model(model.load_device, lowvram_model_memory=model.model_size() * share)
+
+    monkeypatch.setattr(comfy.model_management, "load_models_gpu", load_partly)
+    for seed in (2, 3):
+        eager = lora(wan.model, seed)
+        sampled = wan.sample(compiled(eager, fullgraph=True))
+        assert sum(bool(getattr(m, "weight_function", None)) for m in wan.model.model.modules()) > 5
+        assert ran_compiled(sampled) and sampled.error_against(wan.sample(eager)) < TOLERANCE
+    assert sampled.error_against(wan.sample()) > 30 * TOLERANCE
+    assert len(graphs) == 1 and "sagepatch.opaque_layer" in graphs[0].code

@@ -1,0 +1,94 @@
+"""Whatever goes wrong in compiling, the render finishes right and the user reads one plain message."""
+
+import comfy.model_management
+import pytest
+import torch
+
+from sagepatch.attention import BadInputError
+from sagepatch.compile_patches import config
+from sagepatch.nodes.compile_model import SagePatchCompile
+from support.host import compiled, ran_compiled, with_override
+
+
+def assert_fell_back(fixture, model, words, expected=None):
+    sampled = fixture.sample(model)
+    assert torch.equal(sampled.latent, (expected or fixture.sample()).latent)
+    assert sampled.compile["eager_calls"] == 6 and sampled.log.count("runs uncompiled") == 1 and words in sampled.log
+    assert "runs uncompiled" not in fixture.sample(model).log
+
+
+@pytest.mark.parametrize(("factor", "words"), [(1.5, "is 50% off"), (torch.nan, "holds NaN")])
+def test_a_miscompiled_block(wan, graphs, factor, words):
+    graphs.backend = lambda graph: lambda *inputs: [x * factor for x in graph(*inputs)]
+    assert_fell_back(wan, compiled(wan.model), words)
+
+
+def test_a_miscompiled_block_that_writes_to_its_inputs(flux, graphs):
+    graphs.backend = lambda graph: lambda *inputs: [x.mul_(2) for x in graph(*inputs)]
+    sampled = flux.sample(compiled(flux.model))
+    assert torch.equal(sampled.latent, flux.sample().latent) and sampled.compile["compiled_calls"] == 0
+
+
+def test_a_compiler_error(wan, graphs):
+    graphs.backend = lambda graph: 1 / 0
+    assert_fell_back(wan, compiled(wan.model), "the compiler failed (ZeroDivisionError")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only CPU code needs a C++ compiler")
+def test_a_missing_compiler(wan, graphs, monkeypatch):
+    monkeypatch.undo()  # Real Inductor.
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}):
+        assert_fell_back(wan, compiled(wan.model), "no C++ compiler was found")
+
+
+def test_a_graph_break_under_fullgraph(wan, graphs):
+    broken = with_override(
+        wan.model, torch.compiler.disable(lambda attention, *args, **kwargs: attention(*args, **kwargs))
+    )
+    assert_fell_back(wan, compiled(broken, fullgraph=True), "turn `fullgraph` off")
+    sampled = wan.sample(compiled(broken))
+    assert ran_compiled(sampled) and sampled.error_against(wan.sample()) < 1e-4
+
+
+def test_the_recompile_limit(wan, graphs, monkeypatch):
+    monkeypatch.setitem(config.SAFE, (config.DYNAMO, "recompile_limit"), 1)
+    model = compiled(wan.model, shapes="static")
+    assert ran_compiled(wan.sample(model, text=(30, 64)))
+    assert_fell_back(wan, model, "limit of recompiles; set `shapes` to `auto`")
+
+
+def test_the_models_own_error_is_not_blamed_on_the_compiler(wan, graphs):
+    with pytest.raises(RuntimeError, match="size"):
+        wan.sample(compiled(with_override(wan.model, lambda attention, q, *args, **kwargs: q[:, :5])))
+    assert ran_compiled(wan.sample(compiled(wan.model)))
+
+
+def test_cancel_is_honoured_between_graphs_and_everything_is_restored(flux, graphs):
+    cancel = comfy.model_management.interrupt_current_processing
+    single = flux.model.model.diffusion_model.single_blocks[0]
+    with (
+        single.register_forward_pre_hook(lambda *_: cancel()),
+        pytest.raises(comfy.model_management.InterruptProcessingException),
+    ):
+        flux.sample(compiled(flux.model))
+    assert len(graphs) == 1 and not torch._inductor.config.emulate_precision_casts
+    assert not any("forward" in vars(module) for module in flux.model.model.modules())
+    sampled = flux.sample(compiled(flux.model))
+    assert ran_compiled(sampled) and "compiling 2 of 2, SingleStreamBlock (first use)" in sampled.log
+
+
+@pytest.mark.parametrize("mode", config.MODES)
+def test_every_mode_keeps_the_safe_options(wan, graphs, mode):
+    inductor, seen = torch._inductor.config, []
+    graphs.backend = lambda graph: (
+        seen.append((inductor.emulate_precision_casts, inductor.max_autotune)) or graph.forward
+    )
+    assert ran_compiled(wan.sample(compiled(wan.model, mode=mode)))
+    assert seen == [(True, mode != "default")] and not inductor.emulate_precision_casts and not inductor.max_autotune
+
+
+@pytest.mark.parametrize("mode", config.CUDA_GRAPH_MODES)
+def test_modes_with_cuda_graphs_are_refused_with_the_reason(wan, mode):
+    assert "allocator" in SagePatchCompile.validate_inputs(mode=mode)
+    with pytest.raises(BadInputError, match="needs CUDA graphs"):
+        compiled(wan.model, mode=mode)

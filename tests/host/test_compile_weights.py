@@ -1,0 +1,80 @@
+"""Quantised weights through the host's own loader, each at two prompt lengths and with a LoRA."""
+
+import importlib
+import json
+import os
+import sys
+import types
+
+import comfy.sd
+import pytest
+import torch
+
+from support.host import Fixture, compiled, ran_compiled, random_models
+
+METADATA = {"config": json.dumps({"transformer": {"text_dim": 64}})}
+
+
+def checkpoint(fixture):
+    return random_models.random_weights(fixture.architecture, torch.float32, torch.device("cpu"))
+
+
+def block_matrices(weights):
+    return [name for name, x in weights.items() if name.startswith("blocks.") and x.ndim == 2]
+
+
+def plain_fp8(fixture, dtype):
+    return comfy.sd.load_diffusion_model_state_dict(checkpoint(fixture), {"dtype": dtype}, METADATA)
+
+
+def quantised(fixture, layout, dtype, largest):
+    weights = checkpoint(fixture)
+    for name in block_matrices(weights):
+        scale, layer = weights[name].abs().max() / largest, name.removesuffix("weight")
+        scaled = weights[name] / scale
+        weights[name], weights[layer + "weight_scale"] = (
+            (scaled if dtype.is_floating_point else scaled.round()).to(dtype),
+            scale,
+        )
+        weights[layer + "comfy_quant"] = torch.tensor(list(json.dumps({"format": layout}).encode()), dtype=torch.uint8)
+    return comfy.sd.load_diffusion_model_state_dict(weights, metadata=METADATA)
+
+
+def gguf_q8(fixture):
+    """ComfyUI-GGUF is not on PyPI, so this runs where COMFYUI_GGUF_DIR names a copy."""
+    if not os.environ.get("COMFYUI_GGUF_DIR"):
+        pytest.skip("COMFYUI_GGUF_DIR is not set")
+    gguf = importlib.import_module("gguf")
+    sys.modules["gguf_pack"] = package = types.ModuleType("gguf_pack")
+    package.__path__ = [os.environ["COMFYUI_GGUF_DIR"]]
+    ops, nodes = (importlib.import_module(f"gguf_pack.{name}") for name in ("ops", "nodes"))
+    weights, kinds = checkpoint(fixture), gguf.GGMLQuantizationType
+    matrices = block_matrices(weights)
+    for name, x in weights.items():
+        data = torch.from_numpy(gguf.quantize(x.numpy(), kinds.Q8_0)) if name in matrices else x
+        kind = kinds.Q8_0 if name in matrices else kinds.F32
+        weights[name] = ops.GGMLTensor(data, tensor_type=kind, tensor_shape=x.shape)
+    model = comfy.sd.load_diffusion_model_state_dict(weights, {"custom_operations": ops.GGMLOps()}, METADATA)
+    return nodes.GGUFModelPatcher.clone(model)
+
+
+FORMATS = {
+    "e4m3fn": lambda fixture: plain_fp8(fixture, torch.float8_e4m3fn),
+    "e5m2": lambda fixture: plain_fp8(fixture, torch.float8_e5m2),
+    "scaled fp8": lambda fixture: quantised(fixture, "float8_e4m3fn", torch.float8_e4m3fn, 448),
+    "kitchen int8": lambda fixture: quantised(fixture, "int8_tensorwise", torch.int8, 127),
+    "gguf": gguf_q8,
+}
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_the_weights_stay_outside_the_graph(graphs, weight_format):
+    wan = Fixture("wan")
+    with torch.inference_mode():
+        model = FORMATS[weight_format](wan)
+    weight = model.model.diffusion_model.blocks[0].ffn[0].weight
+    assert type(weight) is not torch.nn.Parameter or weight.element_size() == 1
+    for eager, tokens in [(model, 20), (model, 33), (random_models.with_random_lora(model, 4), 41)]:
+        sampled = wan.sample(compiled(eager, fullgraph=True), text=(tokens, 64))
+        assert ran_compiled(sampled) and sampled.error_against(wan.sample(eager, text=(tokens, 64))) < 1e-4
+    assert len(graphs) == 2 and not any("float8" in graph.print_readable(False) for graph in graphs)

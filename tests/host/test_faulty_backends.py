@@ -1,0 +1,124 @@
+"""Planted faults, eager and compiled: the latent stays right and the report names the backend."""
+
+import comfy.model_prefetch
+import pytest
+import torch
+from comfy_extras.nodes_easycache import EasyCacheNode
+
+from sagepatch.attention import NonFiniteError
+from support import planted as faults
+from support.host import compiled, listening, patched, ran_compiled, with_override
+from support.planted import Planted
+
+CALLS_A_STEP, TOLERANCE = 6, 1e-4
+STEP_3 = 2 * CALLS_A_STEP + 3  # The compiled block's comparison with eager makes two more calls.
+FAULTS = {
+    "noise": (faults.noise, "was more than 5% off", "native"),
+    "NaN from step 3 on": (faults.from_call(STEP_3, faults.nan), "gave NaN or infinity", "native"),
+    "one head": (faults.one_head, "was more than 5% off", "native"),
+    "last rows": (faults.last_rows, "was more than 5% off", "native"),
+    "raising": (faults.raising, "raised RuntimeError: no kernel image is available", "native"),
+    "out of memory": (faults.out_of_memory, "ran out of memory", "native"),
+    "out of memory at first": (faults.out_of_memory_with_two_heads, "ran out of memory", "planted in head groups"),
+}
+pytestmark = pytest.mark.usefixtures("only_native")
+
+
+@pytest.mark.parametrize("compile_it", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("case", FAULTS)
+def test_the_fault_is_repaired_and_named(wan, plant, graphs, case, compile_it):
+    fault, words, replacement = FAULTS[case]
+    plant(Planted(fault=fault))
+    model = patched(wan.model, "planted")
+    sampled = wan.sample(compiled(model, fullgraph=True) if compile_it else model, steps=4)
+    wan.assert_matches_stock(sampled, TOLERANCE, steps=4)
+    last = sampled.attention["redone"][-1]
+    assert (last["backend"], last["fault"], last["replacement"]) == ("planted", words, replacement)
+    assert f"planted {words} in block" in sampled.log and f"Redone with {replacement}." in sampled.log
+    assert not compile_it or (ran_compiled(sampled) and len(graphs) == 1)
+
+
+def test_only_the_failing_layers_leave_the_fast_kernel_and_only_for_that_run(wan, plant):
+    backend = plant(Planted(fault=lambda out, call, n: faults.noise(out, call, n) if call.keys == 20 else out))
+    model = patched(wan.model, "planted")
+    sampled = wan.sample(model, steps=3)
+    assert sampled.attention["calls"] == {"planted": 9, "native": 9} and len(backend.handed) == 9 + 3
+    assert sampled.attention["redone"][0]["layers"] == [f"block {block}, call 2" for block in range(3)]
+    backend.fault = None
+    assert wan.sample(model).attention["calls"] == {"planted": 12}
+
+
+def test_the_next_safer_backend_comes_before_exact_attention(wan, plant, monkeypatch):
+    plant(Planted(fault=faults.noise))
+    plant(Planted("safer", grade="high"))
+    faults.slow_down_native(monkeypatch, 0.03)
+    sampled = wan.sample(patched(wan.model, "planted"), latent=(16, 3, 14, 16), text=(128, 64))
+    assert sampled.attention["calls"] == {"safer": 12}
+
+
+def test_a_layer_that_goes_wrong_later_is_caught_at_its_next_check(wan, plant):
+    plant(Planted(fault=faults.from_call(2 * CALLS_A_STEP, faults.noise)))
+    assert len(wan.sample(patched(wan.model, "planted"), steps=20).attention["redone"][0]["layers"]) == CALLS_A_STEP
+
+
+def test_nan_is_caught_even_where_the_model_hides_it(wan, plant):
+    plant(Planted(fault=faults.from_call(STEP_3, lambda out, call, number: out * torch.nan)))
+    hiding = with_override(wan.model, lambda attention, *args, **kwargs: attention(*args, **kwargs).nan_to_num())
+    sampled = wan.sample(patched(hiding, "planted"), steps=4)
+    wan.assert_matches_stock(sampled, TOLERANCE, steps=4)
+    assert sampled.attention["repeated_model_calls"] == 1
+
+
+@pytest.mark.parametrize("cache_first", [False, True])
+def test_a_step_cache_never_keeps_a_damaged_result(wan, plant, cache_first):
+    def cached(model):
+        return EasyCacheNode.execute(model, 0.6, 0.0, 1.0, False)[0]
+
+    backend = plant(Planted(fault=faults.from_call(CALLS_A_STEP + 2, faults.nan)))
+    model = patched(cached(wan.model), "planted") if cache_first else cached(patched(wan.model, "planted"))
+    sampled, expected = wan.sample(model, steps=10), wan.sample(cached(wan.model), steps=10)
+    assert sampled.attention["repeated_model_calls"] == 1 and backend.handed
+    assert sampled.error_against(expected) < TOLERANCE < expected.error_against(wan.sample(steps=10)) / 3
+
+
+def test_a_cache_inside_the_model_that_keeps_the_damage_is_an_error(wan, plant):
+    plant(Planted(fault=faults.nan))
+    model, kept = patched(wan.model, "planted"), {}
+    for block in range(3):
+
+        def once(arguments, extra, block=block):
+            return kept.get(block) or kept.setdefault(block, extra["original_block"](arguments))
+
+        model.set_model_patch_replace(once, "dit", "double_block", block)
+    with pytest.raises(NonFiniteError, match="remove the caching node"):
+        wan.sample(model)
+
+
+@pytest.mark.parametrize("backend", ["planted", "triton_int8", "native"])
+def test_when_exact_attention_fails_too_the_dtype_is_blamed(small, plant, backend):
+    plant(Planted())
+    wan = small("wan", torch.float16)
+    overflowing = with_override(
+        wan.model, lambda attention, q, k, v, **kwargs: attention(q, k, v * 1e3 * 1e3, **kwargs)
+    )
+    with listening() as records, pytest.raises(NonFiniteError, match=r"dtype \(float16\) .* not attention.* bf16"):
+        wan.sample(patched(overflowing, backend), steps=3)
+    assert "Redone" not in records[-1].getMessage()
+
+
+def test_one_off_work_pauses_the_hosts_allocation_recorder(wan, plant, graphs, monkeypatch):
+    """Stands in for the recorder of newer ComfyUI, which needs a GPU."""
+    depths, depth = [], []
+
+    class Pause:
+        def __enter__(self):
+            depth.append(1)
+
+        def __exit__(self, *_):
+            depth.pop()
+
+    monkeypatch.setattr(comfy.model_prefetch, "pause_malloc_graph", Pause, raising=False)
+    plant(Planted(fault=lambda out, call, number: depths.append(len(depth)) or out))
+    graphs.backend = lambda graph: depths.append(("compiling", len(depth))) or graph.forward
+    wan.sample(compiled(patched(wan.model, "planted")))
+    assert depths == [("compiling", 1)] + [1] * 4 + [0] * 10 and not depth

@@ -1,0 +1,99 @@
+import copy
+
+import pytest
+import torch
+from comfy.ldm.modules.attention import attention_pytorch
+
+from sagepatch.attention import BackendUnavailableError, BadInputError, selection
+from sagepatch.nodes.host.block_numbers import parse_blocks
+from support.host import compiled, patched, ran_compiled, with_override
+from support.planted import Planted
+
+
+def test_only_the_clone_is_patched(wan):
+    before = wan.sample()
+    assert wan.sample(patched(wan.model)).attention["calls"] == {"triton_int8": 12}
+    after = wan.sample()
+    assert torch.equal(before.latent, after.latent) and after.log == ""
+    assert not any(module._forward_pre_hooks for module in wan.model.model.modules())
+
+
+def test_the_later_of_two_nodes_wins(wan, plant):
+    plant(Planted())
+    sampled = wan.sample(patched(patched(wan.model), "planted"))
+    assert sampled.attention["calls"] == {"planted": 12} and sampled.log.count("SagePatch attention") == 1
+
+
+@pytest.mark.parametrize(
+    ("inputs", "error", "message"),
+    [
+        ({"backend": "sage3", "precision": "fast"}, BackendUnavailableError, "`sage3` cannot run here: .* `auto`"),
+        ({"backend": "triton_fp8", "precision": "high"}, BadInputError, "Set precision to `balanced`"),
+        ({"layout": "BHND"}, BadInputError, "Unknown layout 'BHND'. Use one of: auto, NHD, HND"),
+        ({"start_percent": 0.8, "end_percent": 0.2}, BadInputError, "the start no later than the end"),
+        ({"exact_blocks": "1, 3"}, BadInputError, '"3", but this model has 3 blocks. Use 0 to 2'),
+    ],
+)
+def test_bad_input_is_an_error_at_the_node_and_leaves_the_model(wan, inputs, error, message):
+    options = copy.deepcopy(wan.model.model_options)
+    with pytest.raises(error, match=message):
+        patched(wan.model, **inputs)
+    assert wan.model.model_options == options and not wan.model.wrappers
+
+
+@pytest.mark.parametrize("text", ["0, 1, 38-39", " 0;1; 38 - 39, ", "39 38 1 0", "0-1,38-39,"])
+def test_block_lists(text):
+    assert parse_blocks(text, 40) == {0, 1, 38, 39}
+
+
+@pytest.mark.parametrize("text", ["first", "1.5", "-1", "3-1", "1-", "1-2-3", "0:3", "٣", "1" * 5000])
+def test_anything_else_is_quoted_back(text):
+    with pytest.raises(BadInputError, match='Write it like "0, 1, 38-39"') as raised:
+        parse_blocks(text, 40)
+    assert f'"{text}"' in str(raised.value)
+
+
+def test_ranges_of_steps_and_blocks_cost_no_recompile(flux, plant, graphs):
+    planted = plant(Planted())
+
+    def quantised_calls(**inputs):
+        sampled = flux.sample(compiled(patched(flux.model, "planted", **inputs)), steps=4)
+        assert ran_compiled(sampled) and sum(sampled.attention["calls"].values()) == 16
+        return sampled.attention["calls"].get("planted", 0)
+
+    assert quantised_calls() == 16
+    planted.handed.clear()
+    assert quantised_calls(exact_blocks="0, 2-3") == 4
+    assert quantised_calls(start_percent=0.2) == 12
+    assert quantised_calls(start_percent=0.2, end_percent=0.6, exact_blocks="3") == 6
+    assert len(planted.handed) == 22 and len(graphs) == 2
+
+
+@pytest.mark.parametrize("scope", ["blocks", "model"])
+def test_exact_blocks_are_the_ones_named(wan, plant, graphs, scope):
+    def weaken_blocks_0_and_2(attention, *args, transformer_options, **kwargs):
+        return attention(*args, **kwargs) * (1 if transformer_options["block_index"] == 1 else 0.9)
+
+    plant(Planted(fault=lambda out, call, number: out * 0.9, grade="fast"))
+    model = compiled(patched(wan.model, "planted", precision="fast", exact_blocks="1"), scope=scope)
+    expected = wan.sample(with_override(wan.model, weaken_blocks_0_and_2))
+    sampled = wan.sample(model)
+    assert ran_compiled(sampled) and sampled.error_against(expected) < 1e-4 < 0.01 < expected.error_against(
+        wan.sample()
+    )
+
+
+def test_zero_calls_are_reported_with_the_likely_cause(wan, small):
+    pixart = small("pixart")
+    assert "0 calls.\n  This model does not use ComfyUI's attention hook" in pixart.sample(patched(pixart.model)).log
+    selfish = with_override(wan.model, lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs))
+    assert "0 calls.\n  Another node's attention override took every call" in wan.sample(patched(selfish)).log
+
+
+def test_the_same_bits_on_the_first_run_the_second_and_after_a_restart(wan, fresh_cache):
+    model = patched(wan.model, "triton_fp8")
+    first, second = wan.sample(model), wan.sample(model)
+    selection.forget()
+    assert torch.equal(first.latent, second.latent) and torch.equal(first.latent, wan.sample(model).latent)
+    assert first.attention["calls"] == {"triton_fp8": 12}
+    wan.assert_matches_stock(first, 0.015)

@@ -1,0 +1,87 @@
+"""Loader, Sage Attention Patch, Compile Model and KSampler, queued on a real server with real Inductor."""
+
+import re
+
+import pytest
+import torch
+
+from sagepatch.cli import main
+from sagepatch.cli.errors import CommandError
+from sagepatch.cli.server import Server, device_flags
+from sagepatch.cli.workflows import attention_node, compile_node, sampling_workflow, trial_attention_node
+from support.checkpoints import from_file, write_small_models
+
+TOLERANCE = 0.004
+OURS = attention_node(backend="triton_int8")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    write_small_models(folder)
+    with Server(folder, [*device_flags(), "--fp32-unet"], pack_name="Sage-Patch v1.0 (测试)") as running:
+        yield running
+
+
+def assert_matches_stock(server, name, outcome, **options):
+    stock = server.run(from_file(name, **options))
+    assert server.run(from_file(name, [trial_attention_node("zeroed")], **options)).error_against(stock) > 3 * TOLERANCE
+    assert outcome.error_against(stock) < TOLERANCE and list(outcome.attention["calls"]) == ["triton_int8"]
+    assert "SagePatch" not in stock.log
+
+
+@pytest.mark.parametrize("name", ["small-flux", "small-sd"])
+def test_the_patch_node(server, name):
+    outcome = server.run(from_file(name, [OURS], steps=1))
+    assert_matches_stock(server, name, outcome, steps=1)
+    assert outcome.log.count("SagePatch attention:") == 1
+
+
+def test_both_nodes_in_either_order_and_no_recompile_for_a_new_seed(server):
+    first = server.run(from_file("small-wan", [OURS, compile_node(fullgraph=True)]))
+    second = server.run(from_file("small-wan", [compile_node(fullgraph=True), OURS], seed=2))
+    assert_matches_stock(server, "small-wan", first)
+    assert_matches_stock(server, "small-wan", second, seed=2)
+    assert [(run.compile["graphs"], run.compile["compiled_calls"]) for run in (first, second)] == [(1, 6), (0, 6)]
+    assert torch.equal(first.latent, server.run(from_file("small-wan", [OURS, compile_node(fullgraph=True)])).latent)
+
+
+def test_a_backend_that_cannot_run_fails_at_its_node_and_the_model_lives_on(server):
+    before = server.run(from_file("small-wan"))
+    with pytest.raises(CommandError, match=r"SagePatchAttention failed: Backend `sage3` cannot run here: .* `auto`"):
+        server.run(from_file("small-wan", [attention_node(backend="sage3", precision="fast")]))
+    with pytest.raises(CommandError, match="needs CUDA graphs"):
+        server.run(from_file("small-wan", [compile_node(mode="reduce-overhead")]))
+    assert torch.equal(server.run(from_file("small-wan")).latent, before.latent)
+
+
+def test_the_inputs_that_workflows_rely_on(server):
+    def inputs(node):
+        info = server.request(f"/object_info/{node}")[node]
+        return info["display_name"], info["input_order"]["required"] + info["input_order"].get("optional", [])
+
+    advanced = ["layout", "permute_fix", "start_percent", "end_percent", "exact_blocks"]
+    assert inputs("SagePatchAttention") == ("Sage Attention Patch", ["model", "backend", "precision", *advanced])
+    advanced = ["scope", "shapes", "mode", "fullgraph"]
+    assert inputs("SagePatchCompile") == ("Compile Model", ["model", "fp16_accumulation", *advanced])
+    assert inputs("SagePatchFP16Guard") == ("FP16 Accumulation Guard", ["model", "action"])
+
+
+def test_the_demo(capsys):
+    assert main(["demo"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"triton_\w+/\w+: \d+ calls", printed) and re.search(r"[1-9]\d* compiled, 0 uncompiled", printed)
+    assert 0 < float(re.search(r"against stock: ([\d.]+)%", printed)[1]) < 1.5
+
+
+@pytest.mark.gpu
+def test_defaults_under_dynamic_vram_and_the_same_bits_after_a_restart(tmp_path):
+    workflow = lambda *patches: sampling_workflow("demo-wan", patches, steps=3)  # noqa: E731
+    with Server(tmp_path) as server:
+        stock, zeroed = server.run(workflow()), server.run(workflow(trial_attention_node("zeroed")))
+        runs = [server.run(workflow(attention_node(), compile_node())) for _ in range(2)]
+    with Server(tmp_path) as server:
+        runs.append(server.run(workflow(attention_node(), compile_node())))
+    assert "prepared for dynamic VRAM" in stock.log and zeroed.error_against(stock) > 0.045
+    assert all(torch.equal(run.latent, runs[0].latent) and run.compile["eager_calls"] == 0 for run in runs)
+    assert runs[0].error_against(stock) < 0.015 and runs[2].attention["measuring_seconds"] == 0

@@ -1,0 +1,67 @@
+"""Small forms of the host's architectures. Import `host` first."""
+
+from dataclasses import replace
+
+from sagepatch.cli.instruments.random_models import ARCHITECTURES, Architecture
+
+WAN = ARCHITECTURES["small-wan"]
+SMALL = {
+    "flux": ARCHITECTURES["small-flux"],
+    "wan": WAN,
+    "sd15": ARCHITECTURES["small-sd"],
+    "wan-i2v": replace(WAN, family="WAN21_I2V", config={**WAN.config, "model_type": "i2v", "in_dim": 36}),
+    "sd3": Architecture(
+        "SD3",
+        {
+            "in_channels": 16, "out_channels": 16, "patch_size": 2, "depth": 2, "input_size": None,
+            "adm_in_channels": 32, "num_patches": 1024, "pos_embed_max_size": 32, "pos_embed_scaling_factor": None,
+            "context_embedder_config": {
+                "target": "torch.nn.Linear", "params": {"in_features": 64, "out_features": 128},
+            },
+        },
+        (16, 20, 20), (20, 64), {"pooled_output": (32,)},
+    ),
+    "qwen-image": Architecture(
+        "QwenImage",
+        {"image_model": "qwen_image", "num_layers": 2, "num_attention_heads": 2, "joint_attention_dim": 64},
+        (16, 1, 20, 20), (20, 64),
+    ),
+    "z-image": Architecture(
+        "ZImage",
+        {
+            "image_model": "lumina2", "in_channels": 16, "dim": 256, "cap_feat_dim": 64, "n_layers": 2,
+            "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2, "qk_norm": True, "axes_dims": [32, 48, 48],
+            "axes_lens": [1536, 512, 512], "rope_theta": 256.0, "z_image_modulation": True, "time_scale": 1000.0,
+            "pad_tokens_multiple": 32,
+        },
+        (16, 20, 20), (20, 64),
+    ),
+    "hunyuan-video": Architecture(
+        "HunyuanVideo",
+        {
+            "image_model": "hunyuan_video", "in_channels": 16, "out_channels": 16, "vec_in_dim": 768,
+            "context_in_dim": 64, "hidden_size": 256, "mlp_ratio": 4.0, "num_heads": 2, "depth": 1,
+            "depth_single_blocks": 1, "axes_dim": [16, 56, 56], "theta": 256, "patch_size": [1, 2, 2],
+            "qkv_bias": True, "guidance_embed": True, "byt5": False, "meanflow": False,
+            "use_cond_type_embedding": False, "vision_in_dim": None, "meanflow_sum": False,
+        },
+        (16, 2, 14, 14), (20, 64), {"pooled_output": (768,)},
+    ),
+    "ltx": Architecture(
+        "LTXV",
+        {
+            "image_model": "ltxv", "num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 64,
+            "cross_attention_dim": 128, "caption_channels": 64,
+        },
+        (128, 2, 7, 7), (20, 64),
+    ),
+    # It passes no options to attention, so the host's hook never sees it.
+    "pixart": Architecture(
+        "PixArtSigma",
+        {
+            "image_model": "pixart_sigma", "hidden_size": 128, "num_heads": 2, "depth": 2, "caption_channels": 64,
+            "input_size": 20, "pe_interpolation": 1, "micro_condition": False,
+        },
+        (4, 36, 36), (20, 64),
+    ),
+}  # fmt: skip
