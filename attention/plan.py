@@ -95,14 +95,15 @@ def _capped(call: Call) -> Call:
     Heads go first, since fewer queries would overweight the cost of quantising K and V.
     """
 
-    def excess(part: Call) -> int:
-        return math.ceil(max(part.operations / MOST_OPERATIONS, part.q.numel() / MOST_QUERY_ELEMENTS))
+    def that_fit(count: int, part: Call) -> int:
+        excess = max(1, part.operations / MOST_OPERATIONS, part.q.numel() / MOST_QUERY_ELEMENTS)
+        return max(1, int(count / excess))
 
-    call = call.batch_part(slice(math.ceil(call.batch / excess(call))))
-    _, call = next(call.head_groups(excess(call)))
+    call = call.batch_part(slice(that_fit(call.batch, call)))
+    _, call = next(call.head_groups(math.ceil(call.kv_heads / that_fit(call.kv_heads, call))))
     if call.causal:  # Its first queries would see almost no keys.
         return call
-    return call.first_queries(math.ceil(call.queries / excess(call)))
+    return call.first_queries(that_fit(call.queries, call))
 
 
 def _measure(

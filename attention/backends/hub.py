@@ -3,7 +3,12 @@
 They are remote code: `auto` never picks them, and nothing is fetched until the user names one.
 """
 
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -12,6 +17,17 @@ from .base import Backend, LibraryError, gpu_problems, import_library
 from .flash import Flash3
 from .sage import Sage
 from .sage3 import Sage3
+
+
+@contextlib.contextmanager
+def _hub_offline() -> Iterator[None]:
+    """`kernels` has no argument for this."""
+    constants: Any = importlib.import_module("huggingface_hub.constants")
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 class FromHub(Backend):
@@ -28,9 +44,15 @@ class FromHub(Backend):
     def _load(self) -> ModuleType:
         kernels = import_library("run `pip install kernels` with ComfyUI's Python", "kernels")
         source = f"{self.repository} (version {self.version})"
+        # Naming the repository as trusted also spares the online publisher check.
+        load = functools.partial(
+            kernels.get_kernel, self.repository, version=self.version, trust_remote_code=[self.repository]
+        )
+        # The cache first: that works offline, and keeps the code that was fetched when the version's branch moves.
+        with contextlib.suppress(Exception), _hub_offline():
+            return load()
         try:
-            # Naming the repository as trusted also spares the online publisher check, which fails offline.
-            return kernels.get_kernel(self.repository, version=self.version, trust_remote_code=[self.repository])
+            return load()
         except FileNotFoundError as error:
             raise LibraryError(
                 f"{source} has no build for this system, GPU and torch {torch.__version__} ({describe(error)}); "

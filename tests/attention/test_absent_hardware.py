@@ -68,6 +68,7 @@ def test_the_wrapper_makes_up_for_the_traps(install, monkeypatch, backend):
 def test_sage_3_is_opt_in(install, monkeypatch):
     install(*LIBRARIES["sage3"])
     monkeypatch.setattr(BACKENDS["sage3"], "device_problems", lambda device: [])
+    monkeypatch.setattr(BACKENDS["sage3"], "needs_gpu", False)
     calls = []
     monkeypatch.setattr(
         sys.modules["sageattn3"], "sageattn3_blackwell", lambda *a, **k: calls.append(1) or sage3(*a, **k)

@@ -94,7 +94,7 @@ def test_an_unwritable_cache_is_done_without(field, fresh_cache, caplog):
     [
         ((1, 4608, 24, 128), (1, 4608, 24, 128)),
         ((2, 75600, 40, 128), (1, 75600, 2, 128)),
-        ((1, 750_000, 4, 128), (1, 17858, 1, 128)),
+        ((1, 750_000, 4, 128), (1, 18229, 1, 128)),
     ],
 )
 def test_measuring_caps_heads_and_queries(shape, measured):

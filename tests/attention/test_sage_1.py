@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from sagepatch.attention import attend, recording
+from sagepatch.attention.backends import BACKENDS
 from support.random_calls import check_random_call
 from support.tensors import DEVICE, error, qkv
 
@@ -25,6 +26,10 @@ def sageattn(fresh_cache, monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
     package = importlib.import_module("sageattention")
     assert Path(package.__file__).is_relative_to(FOLDER)
+    if DEVICE.type == "cpu":  # One assertion is all that keeps it out of the interpreter.
+        exec(Path(package.core.__file__).read_text().replace("assert q.is_cuda", "assert True"), vars(package.core))
+        package.sageattn = package.core.sageattn
+        monkeypatch.setattr(BACKENDS["sage"], "device_problems", lambda device: [])
     yield lambda q, k, v, **options: package.sageattn(
         q, k.clone() if options.pop("copy", True) else k, v, "NHD", **options
     )
@@ -92,7 +97,7 @@ def test_it_narrows_v_to_fp16(sageattn, dtype, words):
 
 
 def test_it_raises_on_sd15s_head_sizes(sageattn):
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="headdim"):
         sageattn(*half(dim=160))
     assert "takes no head size 160" in through_us(*half(dim=160))
 
