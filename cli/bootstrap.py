@@ -1,6 +1,6 @@
 """Sets up a private environment with nothing but Python, and runs a command in it.
 
-    python cli/bootstrap.py demo | bench [options]
+    python cli/bootstrap.py demo | doctor | bench [options]
     python cli/bootstrap.py test [pytest's options]
     python cli/bootstrap.py lint
 
@@ -8,6 +8,7 @@ The environment and ComfyUI live in the user's cache folder; no other environmen
 """
 
 import hashlib
+import json
 import os
 import re
 import runpy
@@ -22,6 +23,7 @@ PACK = Path(__file__).resolve().parents[1]
 TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
 WINDOWS_CUDA_INDEX = "https://download.pytorch.org/whl/cu130"  # PyPI's torch for Windows has no CUDA.
 WINDOWS_TRITON = "triton-windows>=3.8,<3.9"
+WINDOWS_PYTHON = "python=3.12"
 # It pins an older torch, and works with this one.
 WITHOUT_DEPENDENCIES = ["torchaudio==2.11.1"]
 TEST_SUBJECT = "sageattention==1.0.6"  # Kept off the path, so that most tests see a machine without Sage.
@@ -46,15 +48,20 @@ def install(python: Path, *arguments: str) -> None:
         stamp.touch()
 
 
+def environment(folder: Path, size: str) -> Path:
+    """Its Python."""
+    if not (folder / "created").exists():
+        print(f"Creating {folder} (about {size}) ...", flush=True)
+        venv.create(folder, with_pip=True, clear=True, symlinks=sys.platform != "win32")
+        (folder / "created").touch()
+    return folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+
+
 def prepare(development: bool) -> tuple[Path, Path]:
     """The private Python, and ComfyUI's folder."""
     comfyui = runpy.run_path(str(PACK / "__init__.py"))["_import"]("cli.comfyui")
     folder = comfyui.workshop() / "python{}.{}".format(*sys.version_info)
-    python = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
-    if not (folder / "created").exists():
-        print(f"Creating {folder} (about 6 GB) ...", flush=True)
-        venv.create(folder, with_pip=True, clear=True, symlinks=sys.platform != "win32")
-        (folder / "created").touch()
+    python = environment(folder, "6 GB")
     try:
         host = comfyui.find_comfyui(str(python))
     except comfyui.CommandError as error:
@@ -67,7 +74,26 @@ def prepare(development: bool) -> tuple[Path, Path]:
     if development:
         install(python, *TORCH, *requirements(PACK / "tests" / "requirements.txt"))
         install(python, "--no-deps", "--upgrade", "--target", str(folder / "sage1"), TEST_SUBJECT)
+        prepare_packaging_tools(folder / "packaging-tools")
+        prepare_windows_python(folder / "windows-python")
     return python, host
+
+
+def prepare_packaging_tools(folder: Path) -> None:
+    """In an environment of their own, since comfy-cli pins packages that ComfyUI uses."""
+    group = re.search(r"^packaging = (\[.*\])$", (PACK / "pyproject.toml").read_text(encoding="utf-8"), re.MULTILINE)
+    assert group is not None  # Python 3.10 has no tomllib.
+    install(environment(folder, "300 MB"), *json.loads(group[1]))
+
+
+def prepare_windows_python(folder: Path) -> None:
+    """For running install.bat under Wine. Those tests are skipped without it."""
+    if shutil.which("wine") and shutil.which("micromamba") and not (folder / "created").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        options = ["--quiet", "--yes", "--platform", "win-64", "--channel", "conda-forge", "--prefix", str(folder)]
+        if subprocess.call(["micromamba", "create", *options, WINDOWS_PYTHON]):
+            sys.exit("micromamba failed; its reason is above. Check the connection, then run this again.")
+        (folder / "created").touch()
 
 
 def lint(python: str) -> int:

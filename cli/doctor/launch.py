@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..comfyui import PACK, is_comfyui
 from .findings import Finding
 
+WHEEL_LOADER = "load_sagepatch.py"  # As docs/install.md names it.
 # Only these are ever shown: other flags can hold paths, addresses and keys.
 FLAGS = {
     "--use-sage-attention": "every diffusion model gets SagePatch's attention, with no node",
@@ -39,7 +40,7 @@ class Running(NamedTuple):
 
 
 def running_comfyui() -> Running | None:
-    """The one that started the doctor, else one that loads this very copy, else one with any copy."""
+    """The one that started the doctor, else one that loads this very copy, else one that loads a wheel."""
     try:
         import psutil  # It comes with ComfyUI.
     except ImportError:
@@ -57,8 +58,8 @@ def running_comfyui() -> Running | None:
 
     others = list(servers(psutil.process_iter()))
     with_this_copy = (server for server in others if PACK in map(Path.resolve, server.custom_nodes.glob("*")))
-    with_any = (server for server in others if any(server.custom_nodes.glob("*[Ss]age[Pp]atch*")))
-    return next(itertools.chain(servers(iter(psutil.Process().parents())), with_this_copy, with_any), None)
+    with_loader = (server for server in others if (server.custom_nodes / WHEEL_LOADER).is_file())
+    return next(itertools.chain(servers(iter(psutil.Process().parents())), with_this_copy, with_loader), None)
 
 
 def _split(word: str) -> list[str]:

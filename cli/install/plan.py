@@ -48,10 +48,8 @@ def make_plan(machine: Machine, sage: bool = True, fa3: bool = True) -> Plan:
 
 
 def _refusal(machine: Machine) -> str:
-    native, both = (
-        "SagePatch still works, with the `native` backend.",
-        ("SagePatch still works, with the `native` backend and, where ComfyUI has it for this GPU, `kitchen`."),
-    )
+    native = "SagePatch still works, with the `native` backend."
+    both = "SagePatch still works, with the `native` backend and, where ComfyUI has it for this GPU, `kitchen`."
     torch = numbers(machine.torch)[:2]
     if not machine.torch:
         return "This Python has no torch, so it is not ComfyUI's. Run this with the Python that starts ComfyUI."
