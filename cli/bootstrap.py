@@ -23,7 +23,7 @@ PACK = Path(__file__).resolve().parents[1]
 TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
 WINDOWS_CUDA_INDEX = "https://download.pytorch.org/whl/cu130"  # PyPI's torch for Windows has no CUDA.
 WINDOWS_TRITON = "triton-windows>=3.8,<3.9"
-WINDOWS_PYTHON = "python=3.12"
+WINDOWS_PYTHON = "python=3.11"  # 3.12 asks WMI for the platform, which crashes Wine 8.
 # It pins an older torch, and works with this one.
 WITHOUT_DEPENDENCIES = ["torchaudio==2.11.1"]
 TEST_SUBJECT = "sageattention==1.0.6"  # Kept off the path, so that most tests see a machine without Sage.

@@ -1,23 +1,24 @@
 """The child's side of `probing`: everything that imports torch or touches the GPU."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .probing import MARK, Answer
 
 
-def main(names: Sequence[str]) -> None:
+def main(scratch: str, names: Sequence[str]) -> None:
     # Libraries and compilers print what they like, in any code page. Only answers go to the real stdout.
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
     for name in names:
         try:
-            answer = PROBES[name]() if name in PROBES else _backend(name)
+            answer = PROBES[name]() if name in PROBES else _backend(name, scratch)
         except Exception as error:
             inner = getattr(error, "inner_exception", error)
             first_line = str(inner).strip().partition("\n")[0]
@@ -28,7 +29,7 @@ def main(names: Sequence[str]) -> None:
         sys.stderr.flush()
         answers.write(MARK + json.dumps(dataclasses.asdict(answer)).encode() + b"\n")
         if answer.state == "broken":
-            return  # Before the next trial begins, which the parent's kill would mark as a crash.
+            return  # The parent starts a new process for the rest.
 
 
 def _device() -> Any:
@@ -114,7 +115,7 @@ def _inductor() -> Answer:
     return Answer("works", f"it compiles for the {device.type} device")
 
 
-def _backend(name: str) -> Answer:
+def _backend(name: str, scratch: str) -> Answer:
     import torch
 
     from ..attention import admission, crashes, storage
@@ -138,11 +139,22 @@ def _backend(name: str) -> Answer:
     dtypes = backend.limits_on(device).dtypes
     x = torch.empty(1, 128, 2, 128, device=device, dtype=torch.float16 if torch.float16 in dtypes else dtypes[0])
     plain, objections = Call(x, x, x, None, 1.0), []
-    for variant in backend.variants(plain):
-        if (objection := admission.objection(Candidate(backend, variant), plain)) is None:
-            return Answer("works", f"it passed its trial (precision `{backend.grade(device).name}`)")
-        objections.append(objection)
+    # A trial that is cut short leaves a mark in the cache, for which ComfyUI would leave the backend out.
+    with _cache_moved_to(scratch):
+        for variant in backend.variants(plain):
+            if (objection := admission.objection(Candidate(backend, variant), plain)) is None:
+                return Answer("works", f"it passed its trial (precision `{backend.grade(device).name}`)")
+            objections.append(objection)
     return Answer("broken", objections[0])
+
+
+@contextlib.contextmanager
+def _cache_moved_to(folder: str) -> Iterator[None]:
+    earlier, os.environ["SAGEPATCH_CACHE"] = os.environ.get("SAGEPATCH_CACHE", ""), folder
+    try:
+        yield
+    finally:
+        os.environ["SAGEPATCH_CACHE"] = earlier
 
 
 PROBES = {"torch": _torch, "pack": _pack, "triton": _triton, "inductor": _inductor}  # Any other name is a backend's.

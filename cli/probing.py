@@ -18,7 +18,7 @@ SECONDS = 300  # For each probe. A first compile on a slow disk, under a virus s
 MARK = b"sagepatch-answer "
 _START = (
     "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
-    "runpy.run_path(sys.argv[1])['_import']('cli.probes').main(sys.argv[2:])"
+    "runpy.run_path(sys.argv[1])['_import']('cli.probes').main(sys.argv[2], sys.argv[3:])"
 )
 
 
@@ -38,9 +38,9 @@ def probe(names: Sequence[str], environment: Mapping[str, str] | None = None) ->
 
 
 def _answers_of_one_child(names: Sequence[str], environment: Mapping[str, str]) -> Iterator[Answer]:
-    with tempfile.TemporaryFile() as chatter:
+    with tempfile.TemporaryFile() as chatter, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         child = subprocess.Popen(
-            [*python(), "-c", _START, str(PACK / "__init__.py"), *names],
+            [*python(), "-c", _START, str(PACK / "__init__.py"), scratch, *names],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=chatter,

@@ -17,6 +17,13 @@ from .folders import removal
 
 Caches = Mapping[str, Path]  # By the variable that moves each.
 CUDA_INDEX = "https://download.pytorch.org/whl/cu130"
+CXX_COMMANDS = {
+    "win32": "winget install Microsoft.VisualStudio.2022.BuildTools --override "
+    '"--passive --add Microsoft.VisualStudio.Workload.VCTools --includeRecommended"\n'
+    "Then start ComfyUI from the x64 Native Tools Command Prompt.",
+    "darwin": "xcode-select --install",
+    "linux": "sudo apt install g++",
+}
 # By the start of a backend's name; the first match counts.
 DISTRIBUTIONS = {
     "sage3": ("sageattn3",),
@@ -135,8 +142,7 @@ def _inductor(machine: Machine, answer: Answer, triton: Finding, caches: Caches)
     if machine.device == "cuda" and triton.level != "ok":
         return Finding("info", "Inductor", "it needs Triton; until that works, Compile Model leaves blocks uncompiled")
     if "Cxx" in answer.reason or "is not found" in answer.reason:
-        tools = {"win32": "winget install Microsoft.VisualStudio.2022.BuildTools", "darwin": "xcode-select --install"}
-        cure = f"Compiling for the CPU needs a C++ compiler:\n{tools.get(machine.system, 'sudo apt install g++')}"
+        cure = f"Compiling for the CPU needs a C++ compiler:\n{CXX_COMMANDS.get(machine.system, CXX_COMMANDS['linux'])}"
     else:
         cure = _cache_cure("inductor", caches) or _reinstall_torch(machine)
     return Finding("problem", "Inductor", _detail(answer), cure)

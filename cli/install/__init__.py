@@ -10,7 +10,7 @@ from ..probing import probe
 from ..shell import own_command
 from .plan import Plan, make_plan
 from .steps import OptionalPackageError, carry_out, changing, run_kernels, site_folder
-from .transaction import was_cut_short
+from .transaction import has_leftovers, is_half_done
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,11 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     print(f"Looking at {sys.executable} ...", flush=True)
-    if was_cut_short(site_folder()):
+    if is_half_done(site_folder()):
         print(f"An earlier run did not finish. What it changed {'would be' if options.dry_run else 'is'} undone first.")
-        if not options.dry_run:
-            with changing():
-                pass
+    if has_leftovers(site_folder()) and not options.dry_run:
+        with changing():  # Opening a transaction undoes and clears what is left.
+            pass
     machine = _look()
     plan = make_plan(machine, sage=not options.no_sage, fa3=not options.no_fa3)
     if plan.refusal:
@@ -58,7 +58,7 @@ def _carry_out(plan: Plan, may_ask: bool) -> None:
     try:
         carry_out(plan)
     except (CommandError, KeyboardInterrupt) as error:
-        if not was_cut_short(site_folder()):
+        if not is_half_done(site_folder()):
             print("Everything is as it was before.", flush=True)
         if not (may_ask and isinstance(error, OptionalPackageError)):
             raise

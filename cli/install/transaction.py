@@ -8,18 +8,20 @@ import json
 import os
 import shutil
 import signal
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import CommandError
 
 FOLDER_NAME = ".sagepatch"  # Short, since Triton's own paths are long and Windows allows 260 characters.
+JOURNAL = "journal.json"
 ENDINGS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 
 
 class Transaction:
     def __init__(self, folder: Path) -> None:
-        self.folder, self._journal = folder, folder / "journal.json"
+        self.folder, self._journal = folder, folder / JOURNAL
         # A path, and the name under which its former content waits; empty if there was none.
         self._changes: list[tuple[str, str]] = []
         if self._journal.exists():
@@ -27,7 +29,7 @@ class Transaction:
 
     def set_aside(self, path: Path) -> None:
         """The path must be on the drive of the transaction's folder."""
-        name = f"old{len(self._changes)}"
+        name = uuid.uuid4().hex[:6]  # What an earlier run could not delete must never be taken for this.
         self._record(path, name)
         path.rename(self.folder / name)
 
@@ -75,8 +77,12 @@ class Transaction:
         draft.replace(self._journal)
 
 
-def was_cut_short(site: Path) -> bool:
+def has_leftovers(site: Path) -> bool:
     return (site / FOLDER_NAME).exists()
+
+
+def is_half_done(site: Path) -> bool:
+    return (site / FOLDER_NAME / JOURNAL).exists()
 
 
 @contextlib.contextmanager
