@@ -13,7 +13,7 @@ from .findings import Finding
 WHEEL_LOADER = "load_sagepatch.py"  # As docs/install.md names it.
 # Only these are ever shown: other flags can hold paths, addresses and keys.
 FLAGS = {
-    "--use-sage-attention": "every diffusion model gets SagePatch's attention, with no node",
+    "--use-sage-attention": "every diffusion model gets SagePatch's attention, unless SAGEPATCH_LAUNCH_FLAG is off",
     "--use-flash-attention": "models without the node use FlashAttention, unchecked",
     "--use-split-cross-attention": "slow, and breaks compiled blocks apart unless the attention node is used",
     "--use-quad-cross-attention": "slow, and breaks compiled blocks apart unless the attention node is used",

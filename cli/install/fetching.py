@@ -18,7 +18,8 @@ from .catalogue import Download
 from .plan import Package
 
 SILENT_SECONDS = 60
-SCRIPT_FOLDERS = ("bin", "Scripts")
+# Scripts (Triton's profiler, which nothing here needs), and bytecode, whose folder all packages share.
+LEFT_OUT = ("bin", "Scripts", "__pycache__")
 
 
 def download(source: Download, folder: Path) -> Path:
@@ -62,7 +63,7 @@ def stage_package(package: Package, folder: Path) -> None:
             f"{package.name} {package.version} could not be fetched:\n{last_lines(finished.stdout, 6)}\n"
             "Check the connection and the disk space, then run this again."
         )
-    for name in SCRIPT_FOLDERS:  # Triton's profiler, which nothing here needs.
+    for name in LEFT_OUT:
         shutil.rmtree(folder / name, ignore_errors=True)
     (folder / ".lock").unlink(missing_ok=True)  # uv's.
 

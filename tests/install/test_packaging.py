@@ -11,6 +11,7 @@ import tomlkit
 from install.scratch import PACK, Environment, contents, packaging_tool, run, succeed
 from packaging.requirements import Requirement
 
+from sagepatch.cli.doctor.folders import copy_findings
 from sagepatch.cli.doctor.launch import WHEEL_LOADER
 from sagepatch.cli.server import Server, device_flags
 from sagepatch.cli.workflows import attention_node, sampling_workflow
@@ -90,6 +91,12 @@ def test_the_wheel_holds_the_tree(repository, wheel):
 
 def test_a_git_url_installs_the_same_files(from_wheel, from_git):
     assert contents(from_git.site / "sagepatch") == contents(from_wheel.site / "sagepatch")
+
+
+def test_the_doctor_of_a_clone_finds_the_wheel_as_a_second_copy(from_wheel, monkeypatch):
+    monkeypatch.syspath_prepend(from_wheel.site)
+    [finding] = copy_findings([])
+    assert str(from_wheel.site) in finding.detail and finding.cure.endswith("uninstall --yes sagepatch")
 
 
 @pytest.mark.parametrize("source", ["from_wheel", "from_git"])
