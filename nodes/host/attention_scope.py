@@ -22,6 +22,7 @@ from . import allocation_recorder, notices
 from .block_numbers import numbered, parse_blocks
 from .hook import OVERRIDE, Override, running
 from .scope import ModelArguments, Options, Scope, patched_clone
+from .triton_advice import advise_on_triton
 
 KEY = "sagepatch.attention"
 
@@ -44,6 +45,7 @@ def patch_attention(
             "Both must be from 0 to 1, and the start no later than the end."
         )
     blocks = parse_blocks(exact_blocks, len(find_blocks(model.model.diffusion_model)))
+    advise_on_triton(request, model.load_device, model.model.get_dtype_inference())
     try_out(request, model.load_device, model.model.get_dtype_inference())
     return with_attention(model, AttentionSettings(request, start_percent, end_percent, blocks))
 

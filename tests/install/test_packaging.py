@@ -144,12 +144,13 @@ def test_the_packed_archive_samples_without_triton_and_its_doctor_sees_the_flags
         patch.delenv("PYTHONPYCACHEPREFIX", raising=False)
         with Server(tmp_path, flags) as server:
             stock = server.run(sampling_workflow("small-wan"))
-            patched = server.run(sampling_workflow("small-wan", [attention_node(precision="exact")]))
+            patched = server.run(sampling_workflow("small-wan", [attention_node()]))
             # A Python with only psutil, so that the doctor spends no time on kernels.
             bare = Environment(tmp_path / "bare", hidden=["[!p]*", "p[!s]*"])
             report = json.loads(succeed(bare.python, pack / "__init__.py", "doctor", "--json"))
     served = patched.attention["shapes"]
     assert served and all(entry["kernel"].startswith("native") and entry["calls"] for entry in served)
     assert patched.error_against(stock) < 0.01
+    assert f'"{pack / "__init__.py"}" install' in patched.log
     flags = next(finding["detail"] for finding in report["findings"] if finding["title"] == "Launch flags")
     assert "--fast: fp16 accumulation is on" in flags and "--disable-metadata" not in flags

@@ -1,0 +1,30 @@
+"""Tells a user whose GPU could run our kernels, but whose Triton cannot, how to get one that does."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from ...attention.backends import BACKENDS
+from ...attention.errors import BackendUnavailableError
+from ...attention.request import Request
+from ...attention.selection import try_out
+from . import notices
+
+PACK = Path(__file__).resolve().parents[2]
+OWN_KERNEL = "triton_int8"
+
+
+def advise_on_triton(request: Request, device: torch.device, dtype: torch.dtype) -> None:
+    wants_triton = request.precision != "exact" and request.backend.startswith(("auto", "triton", "sage"))
+    if not wants_triton or BACKENDS[OWN_KERNEL].device_problems(device):
+        return
+    try:
+        try_out(Request(OWN_KERNEL), device, dtype)
+    except BackendUnavailableError:
+        command = f'run "{sys.executable}" "{PACK / "__init__.py"}" install'
+        cure = f"double-click {PACK / 'install.bat'}" if sys.platform == "win32" else command
+        notices.say_once(
+            "Triton is missing or cannot compile, so `auto` is left with slower backends such as `kitchen` and "
+            f"`native`. For the faster ones, close ComfyUI and {cure}"
+        )
