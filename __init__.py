@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+WEB_DIRECTORY = "web"
 _ROOT = Path(__file__).resolve().parent
 
 

@@ -8,15 +8,19 @@ from typing import Any
 import torch
 
 from ..attention.environment import describe_device
-from . import bench_attention, bench_steps
+from . import bench_attention, bench_plot, bench_steps
 from .activations import dinov2_activations
 from .errors import CommandError
+
+DEFAULT_PICTURE = Path("bench.png")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
     option("--table", choices=("attention", "steps", "both"), default="both")
     option("--json", type=Path, metavar="FILE", help="also write the figures there")
+    option("--plot", type=Path, nargs="?", const=DEFAULT_PICTURE, metavar="FILE", help="also draw a chart (bench.png)")
+    option("--from-json", type=Path, metavar="FILE", help="measure nothing: draw the figures that --json saved")
     option("--cases", nargs="+", choices=bench_attention.CASES, help="attention shapes (default: the six real ones)")
     option("--dinov2", action="store_true", help="add errors on a trained model; downloads facebook/dinov2-small once")
     option("--models", nargs="+", choices=bench_steps.MODELS, help="default: flux and wan")
@@ -29,8 +33,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.steps < 2 or options.rounds < 1:
         raise CommandError("A step's time needs --steps of 2 or more and --rounds of 1 or more.")
-    if options.json and not options.json.resolve().parent.is_dir():
-        raise CommandError(f"The folder of {options.json} does not exist. Create it first.")
+    if options.json and options.from_json:
+        raise CommandError("--from-json measures nothing for --json to write. Leave one of them out.")
+    picture = options.plot or (DEFAULT_PICTURE if options.from_json else None)
+    for file in (options.json, picture):
+        if file and not file.resolve().parent.is_dir():
+            raise CommandError(f"The folder of {file} does not exist. Create it first.")
+    if picture:
+        bench_plot.check_ready(picture)
+    if options.from_json:
+        chart = _saved(options.from_json, options.table)
+    else:
+        chart = bench_plot.chart_of(_measured(options), options.table)
+    if picture:
+        bench_plot.draw(chart, picture)
+        print(f"\nThe chart is in {picture}.")
+    return 0
+
+
+def _saved(file: Path, table: str) -> bench_plot.Chart:
+    try:
+        return bench_plot.chart_of(json.loads(file.read_text(encoding="utf-8")), table)
+    except OSError as error:
+        raise CommandError(f"{file} cannot be read ({error.strerror}). Check the name.") from error
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise CommandError(f"{file} holds no benchmark. Name a file that `sagepatch bench --json` wrote.") from error
+
+
+def _measured(options: argparse.Namespace) -> dict[str, Any]:
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     on_gpu = device.type == "cuda"
     figures: dict[str, Any] = {"device": describe_device(device)}
@@ -50,4 +80,4 @@ def run(options: argparse.Namespace) -> int:
     finally:
         if options.json:
             options.json.write_text(json.dumps(figures, indent=1), encoding="utf-8")
-    return 0
+    return figures

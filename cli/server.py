@@ -50,8 +50,12 @@ class Server:
     ) -> None:
         self.folder, self._flags, self._environment = folder, list(flags), {**os.environ, **(environment or {})}
         self._log = folder / "server.log"
-        for source, name in ((PACK, pack_name), (PACK / "cli" / "instruments", "zz-instruments")):
-            _link(source, folder / "custom_nodes" / name)
+        _link(PACK, folder / "custom_nodes" / pack_name)
+        self.add_pack(PACK / "cli" / "instruments")
+
+    def add_pack(self, source: Path) -> None:
+        """It loads after SagePatch, and so may import it. Within one folder ComfyUI's order is the file system's."""
+        _link(source, self.folder / "later_nodes" / source.name)
 
     def __enter__(self) -> "Server":
         with socket.socket() as probe:
@@ -60,6 +64,9 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         flags = [*self._flags, "--listen", "127.0.0.1", "--port", str(port), "--base-directory", str(self.folder)]
         flags += ["--disable-api-nodes", "--disable-auto-launch", "--database-url", "sqlite:///:memory:"]
+        paths = self.folder / "later_nodes.yaml"
+        paths.write_text("sagepatch:\n  custom_nodes: later_nodes\n", encoding="utf-8")
+        flags += ["--extra-model-paths-config", str(paths)]
         if "--front-end-root" not in flags:
             flags += ["--front-end-root", str(self.folder)]
         with self._log.open("wb") as log:
@@ -87,9 +94,8 @@ class Server:
         except urllib.error.HTTPError as error:
             raise CommandError(f"ComfyUI refused {path}: {error.read().decode()}") from error
 
-    def run(self, workflow: Workflow) -> Outcome:
-        """For a workflow made by `sampling_workflow`."""
-        log_start = len(self.log())
+    def outputs_of(self, workflow: Workflow) -> dict[str, Any]:
+        """Runs any workflow to its end. What its output nodes show, by node."""
         prompt = self.request("/prompt", {"prompt": workflow})["prompt_id"]
         while prompt not in (history := self.request(f"/history/{prompt}")):
             time.sleep(0.1)
@@ -98,9 +104,18 @@ class Server:
                 raise CommandError(f"{details['node_type']} failed: {details['exception_message'].strip()}")
             if event == "execution_interrupted":
                 raise CommandError("The workflow was cancelled.")
-        outputs = history[prompt]["outputs"]
-        saved = outputs["save"]["latents"][0]
-        latent = load_file(self.folder / "output" / saved["subfolder"] / saved["filename"])["latent_tensor"].clone()
+        return history[prompt]["outputs"]
+
+    def saved_latent(self, output: dict[str, Any]) -> torch.Tensor:
+        """For the output of a SaveLatent node."""
+        saved = output["latents"][0]
+        return load_file(self.folder / "output" / saved["subfolder"] / saved["filename"])["latent_tensor"].clone()
+
+    def run(self, workflow: Workflow) -> Outcome:
+        """For a workflow made by `sampling_workflow`."""
+        log_start = len(self.log())
+        outputs = self.outputs_of(workflow)
+        latent = self.saved_latent(outputs["save"])
         return Outcome(latent, **outputs["readings"]["readings"][0], log=self.log()[log_start:])
 
     def _wait_until_up(self) -> None:

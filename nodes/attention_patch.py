@@ -6,6 +6,7 @@ from comfy_api.latest import io
 from ..attention.backends import BACKENDS
 from ..attention.precision import Precision
 from ..attention.request import LAYOUTS, PERMUTE_FIXES, Request
+from .host import kjnodes
 from .host.attention_scope import patch_attention
 
 
@@ -17,6 +18,7 @@ class SagePatchAttention(io.ComfyNode):
             display_name="Sage Attention Patch",
             category="SagePatch",
             description="Speeds up attention with the fastest kernel on your GPU, and checks its results.",
+            not_idempotent=True,  # The patch reports to this node, so the cache must not hand it to another.
             inputs=[
                 io.Model.Input("model", tooltip="The model to speed up. Other models are not affected."),
                 io.Combo.Input(
@@ -25,6 +27,7 @@ class SagePatchAttention(io.ComfyNode):
                     default="auto",
                     tooltip="auto times the kernels once on your GPU and uses the fastest. "
                     "A backend ending in _hub downloads and runs code from Hugging Face.",
+                    extra_dict=kjnodes.for_the_editor("backend"),
                 ),
                 io.Combo.Input(
                     "precision",
@@ -78,8 +81,12 @@ class SagePatchAttention(io.ComfyNode):
                     tooltip="Blocks that always use exact attention, counted from 0. For example: 0, 1, 38-39",
                 ),
             ],
-            outputs=[io.Model.Output()],
+            outputs=[io.Model.Output(tooltip="The model with fast attention. Connect it to the sampler.")],
         )
+
+    @classmethod
+    def validate_inputs(cls, backend: str | None = None) -> bool | str:
+        return kjnodes.refusal("backend", backend, ("auto", *BACKENDS)) or True
 
     @classmethod
     def execute(
@@ -93,5 +100,8 @@ class SagePatchAttention(io.ComfyNode):
         end_percent: float = 1.0,
         exact_blocks: str = "",
     ) -> io.NodeOutput:
-        request = Request(backend, precision, layout, permute_fix)
+        if backend == kjnodes.DISABLED:
+            return io.NodeOutput(model)
+        request = Request(**kjnodes.translated(backend=backend, precision=precision))
+        request = request._replace(layout=layout, permute_fix=permute_fix)
         return io.NodeOutput(patch_attention(model, request, start_percent, end_percent, exact_blocks))

@@ -5,6 +5,7 @@ from comfy_api.latest import io
 
 from ..compile_patches.config import MODES, mode_refusal
 from ..compile_patches.graphs import CompileOptions
+from .host import kjnodes
 from .host.compile_scope import ACCUMULATION_CHOICES, SCOPES, SHAPES, patch_compile
 
 
@@ -16,6 +17,7 @@ class SagePatchCompile(io.ComfyNode):
             display_name="Compile Model",
             category="SagePatch",
             description="Compiles the model block by block with safe settings. The first step takes longer, once.",
+            not_idempotent=True,  # The patch reports to this node, so the cache must not hand it to another.
             inputs=[
                 io.Model.Input("model", tooltip="The model to compile. Other models are not affected."),
                 io.Combo.Input(
@@ -32,6 +34,7 @@ class SagePatchCompile(io.ComfyNode):
                     optional=True,
                     advanced=True,
                     tooltip="blocks compiles each kind of block once. model compiles everything, and takes minutes.",
+                    extra_dict=kjnodes.for_the_editor("scope"),
                 ),
                 io.Combo.Input(
                     "shapes",
@@ -41,6 +44,7 @@ class SagePatchCompile(io.ComfyNode):
                     advanced=True,
                     tooltip="auto compiles for your first size, and for any size once it changes. "
                     "static compiles for each size anew. dynamic compiles for any size from the start.",
+                    extra_dict=kjnodes.for_the_editor("shapes"),
                 ),
                 io.Combo.Input(
                     "mode",
@@ -49,6 +53,7 @@ class SagePatchCompile(io.ComfyNode):
                     optional=True,
                     advanced=True,
                     tooltip="max-autotune-no-cudagraphs searches much longer for slightly faster kernels.",
+                    extra_dict=kjnodes.for_the_editor("mode"),
                 ),
                 io.Boolean.Input(
                     "fullgraph",
@@ -58,22 +63,27 @@ class SagePatchCompile(io.ComfyNode):
                     tooltip="Leave a block uncompiled, and say so, unless it compiles in one piece.",
                 ),
             ],
-            outputs=[io.Model.Output()],
+            outputs=[io.Model.Output(tooltip="The model, which compiles in the sampler's first step.")],
         )
 
     @classmethod
-    def validate_inputs(cls, mode: str | None = None) -> bool | str:
+    def validate_inputs(
+        cls, scope: str | bool | None = None, shapes: str | None = None, mode: str | None = None
+    ) -> bool | str:
         """Gives the reason for refusing torch's other modes. A linked input has no value yet."""
-        return mode is None or mode_refusal(mode) or True
+        mode = kjnodes.compile_choices(scope, shapes, mode)["mode"]
+        refusal = kjnodes.refusal("scope", scope, SCOPES) or kjnodes.refusal("shapes", shapes, SHAPES)
+        return refusal or mode is None or mode_refusal(mode) or True
 
     @classmethod
     def execute(
         cls,
         model: ModelPatcher,
         fp16_accumulation: str = "auto",
-        scope: str = "blocks",
+        scope: str | bool = "blocks",
         shapes: str = "auto",
         mode: str = "default",
         fullgraph: bool = False,
     ) -> io.NodeOutput:
-        return io.NodeOutput(patch_compile(model, CompileOptions(scope, shapes, mode, fullgraph), fp16_accumulation))
+        options = CompileOptions(**kjnodes.compile_choices(scope, shapes, mode), fullgraph=fullgraph)
+        return io.NodeOutput(patch_compile(model, options, fp16_accumulation))

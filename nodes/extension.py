@@ -3,14 +3,16 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .attention_patch import SagePatchAttention
+from .compare import SagePatchCompare
 from .compile_model import SagePatchCompile
 from .fp16_guard import SagePatchFP16Guard
-from .host import launch_flag
+from .host import editor, launch_flag
 
 
 class SagePatchExtension(ComfyExtension):
     async def on_load(self) -> None:
         launch_flag.take_over()
+        editor.connect()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [SagePatchAttention, SagePatchCompile, SagePatchFP16Guard]
+        return [SagePatchAttention, SagePatchCompile, SagePatchFP16Guard, SagePatchCompare]

@@ -24,7 +24,7 @@ class SagePatchFP16Guard(io.ComfyNode):
                     "or stop with an error. Compiled models round like uncompiled ones in every case.",
                 ),
             ],
-            outputs=[io.Model.Output()],
+            outputs=[io.Model.Output(tooltip="The guarded model.")],
         )
 
     @classmethod

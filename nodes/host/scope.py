@@ -11,6 +11,8 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from comfy.samplers import CFGGuider
 from torch import Tensor
 
+from . import notices
+
 Options = dict[str, Any]
 
 
@@ -35,13 +37,15 @@ class Scope:
         raise NotImplementedError
 
 
-def wrappers_for(key: str, new_scope: Callable[[], Scope]) -> dict[str, Callable[..., Any]]:
+def wrappers_for(key: str, new_scope: Callable[[], Scope], node: str | None = None) -> dict[str, Callable[..., Any]]:
+    """`node` shows the scope's reports. They come from here, since a cached node does not run again."""
+
     def outer_sample(executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
         guider: CFGGuider = executor.class_obj
         scope = new_scope()
         # The guider's options are a copy made for this run, and reach every device's thread.
         guider.model_options["transformer_options"][key] = scope
-        with scope.around_run(guider.model_patcher.model):
+        with notices.speaking_for(_kind(key), node), scope.around_run(guider.model_patcher.model):
             return executor(*args, **kwargs)
 
     def apply_model(
@@ -65,9 +69,14 @@ def wrappers_for(key: str, new_scope: Callable[[], Scope]) -> dict[str, Callable
             )
             return executor(x, t, c_concat, c_crossattn, fresh_control, options, **conditions)
 
-        return scope.around_model_call(ModelArguments(executor.class_obj, t, options, conditions), proceed)
+        with notices.speaking_for(_kind(key), node):  # Again, as each device has a thread of its own.
+            return scope.around_model_call(ModelArguments(executor.class_obj, t, options, conditions), proceed)
 
     return {WrappersMP.OUTER_SAMPLE: outer_sample, WrappersMP.APPLY_MODEL: apply_model}
+
+
+def _kind(key: str) -> str:
+    return key.removeprefix("sagepatch.")
 
 
 def _is_lists(control: Any) -> bool:
@@ -75,8 +84,9 @@ def _is_lists(control: Any) -> bool:
 
 
 def patched_clone(model: ModelPatcher, key: str, new_scope: Callable[[], Scope]) -> ModelPatcher:
-    clone = model.clone()
-    for kind, wrapper in wrappers_for(key, new_scope).items():
+    clone, node = model.clone(), notices.executing_node()
+    notices.patched(_kind(key), node)
+    for kind, wrapper in wrappers_for(key, new_scope, node).items():
         clone.remove_wrappers_with_key(kind, key)
         clone.add_wrapper_with_key(kind, key, wrapper)
     return clone

@@ -1,0 +1,63 @@
+import json
+import sys
+
+import pytest
+from PIL import Image
+
+from sagepatch.cli import bench_plot, main
+
+STEPS = {
+    "model": "wan",
+    "dynamic_vram": False,
+    "rows": {
+        "stock": {"step_ms": 800.0, "speed_up": 1.0, "error": 0.0},
+        "auto": {"step_ms": 400.0, "speed_up": 2.0, "error": 0.0123},
+    },
+    "failures": {"sage": "it raised"},
+}
+
+
+def test_a_measurement_is_drawn(tmp_path, monkeypatch, only_native):
+    monkeypatch.chdir(tmp_path)
+    assert main(["bench", "--table", "attention", "--cases", "small", "--json", "figures.json", "--plot"]) == 0
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    bars = bench_plot.chart_of(figures, "both").panels[0].bars
+    assert {bar.name: bar.length for bar in bars} == {
+        name: row["ms"] for name, row in figures["attention"]["cases"]["small"].items()
+    }
+    assert Image.open(tmp_path / "bench.png").format == "PNG"
+
+
+def test_saved_figures_are_drawn_to_scale_with_their_errors(tmp_path):
+    figures = {"device": "a card", "steps": [STEPS]}
+    (tmp_path / "figures.json").write_text(json.dumps(figures))
+    assert main(["bench", "--from-json", str(tmp_path / "figures.json"), "--plot", str(tmp_path / "steps.png")]) == 0
+    colours = Image.open(tmp_path / "steps.png").convert("RGB").getcolors(2**24)
+    areas = {"#{:02x}{:02x}{:02x}".format(*colour): count for count, colour in colours}
+    assert areas[bench_plot.STOCK] / areas[bench_plot.OURS] == pytest.approx(2, rel=0.1)
+    labels = [bar.label for bar in bench_plot.chart_of(figures, "both").panels[0].bars]
+    assert labels[1:] == ["400.0 ms, 2.00×, error 1.23%", "failed"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "content", "message"),
+    [
+        (["--from-json", "absent.json"], "", "cannot be read"),
+        (["--from-json", "figures.json"], "[1]", "holds no benchmark"),
+        (["--from-json", "figures.json"], '{"device": "a card"}', "no figures to draw"),
+        (["--plot", "chart.txt"], "", "End it in one of"),
+        (["--plot", "absent/chart.png"], "", "Create it first"),
+    ],
+)
+def test_bad_files_are_named(tmp_path, monkeypatch, capsys, arguments, content, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "figures.json").write_text(content)
+    assert main(["bench", *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_without_matplotlib_nothing_is_measured(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert main(["bench", "--plot"]) == 1
+    printed = capsys.readouterr()
+    assert "pip install matplotlib" in printed.err and not printed.out
