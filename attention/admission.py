@@ -20,7 +20,7 @@ from .kernels.reference import reference_attention, worst_head_error
 from .request import Request
 
 # (queries, keys): one tile and a bit; then several tiles, with a remainder in the upper half of the last.
-AWKWARD_LENGTHS = ((45, 77), (130, 333))
+AWKWARD_LENGTHS = ((45, 77), (190, 333))
 # Twice the grade's bound: a broken build is off by 13% to 100%, and the user's own data is held to the bound itself.
 SLACK = 2
 LSE_TOLERANCE = 0.1

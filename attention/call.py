@@ -61,9 +61,10 @@ class Call:
 
     @property
     def mask_kind(self) -> str:
+        """A mask of kind "keys" is the same for every query that a key head serves."""
         if self.mask is None:
             return "none"
-        return "keys" if self.mask.shape[2] == 1 else "full"
+        return "keys" if self.mask.shape[2] == 1 and (self.mask.shape[1] == 1 or self.group == 1) else "full"
 
     @property
     def features(self) -> str:

@@ -28,9 +28,12 @@ CASES = {
     "wan-480p": (1, 32760, 32760, 12, 128),
     "wan-720p": (1, 75600, 75600, 40, 128),
     "wan-cross": (1, 32760, 512, 12, 128),
+    "flux-2048-padded": (1, 16896, 16896, 24, 128),
+    "750k-tokens": (1, 750000, 750000, 1, 128),
     "small": (1, 128, 256, 2, 64),
 }
-REAL_CASES = [name for name in CASES if name != "small"]
+REAL_CASES = list(CASES)[:6]
+PADDING = slice(100, 512)  # A short prompt among 512 text tokens, which come first.
 ROUNDS, SECONDS = 15, 10.0
 Figures = dict[str, dict[str, Any]]
 
@@ -40,10 +43,10 @@ def measure(cases: Sequence[str], trained: Sequence[Tensor] | None, device: torc
     timed = {}
     for name in cases:
         try:
-            timed[name] = _time_case(_random_call(CASES[name], device))
+            timed[name] = _time_case(_random_call(name, device))
         except torch.OutOfMemoryError:
             print(f"{name} is left out: it does not fit this GPU's memory.")
-    outliers = _random_call(CASES["flux-1024" if device.type == "cuda" else "small"], device)
+    outliers = _random_call("flux-1024" if device.type == "cuda" else "small", device)
     for x in (outliers.q, outliers.k):
         x[..., :2] *= 8
     awkward = {"two Q and K channels 8x larger": outliers}
@@ -53,13 +56,17 @@ def measure(cases: Sequence[str], trained: Sequence[Tensor] | None, device: torc
     return {"cases": timed, "errors": {name: _assess(_kernels(call), call) for name, call in awkward.items()}}
 
 
-def _random_call(shape: tuple[int, ...], device: torch.device) -> Call:
-    batch, queries, keys, heads, dim = shape
+def _random_call(case: str, device: torch.device) -> Call:
+    batch, queries, keys, heads, dim = CASES[case]
     normal = functools.partial(
         torch.randn, generator=torch.Generator(device).manual_seed(0), device=device, dtype=torch.bfloat16
     )
     q, k, v = (normal(batch, tokens, heads, dim) for tokens in (queries, keys, keys))
-    return Call(q, k, v, None, dim**-0.5)
+    mask = None
+    if case.endswith("-padded"):
+        mask = torch.ones(1, 1, 1, keys, dtype=torch.bool, device=device)
+        mask[..., PADDING] = False
+    return Call(q, k, v, mask, dim**-0.5)
 
 
 def _kernels(call: Call) -> dict[str, Callable[[], Any]]:
@@ -73,7 +80,7 @@ def _kernels(call: Call) -> dict[str, Callable[[], Any]]:
 
 def _time_case(call: Call) -> dict[str, Any]:
     kernels = _kernels(call)
-    kernels["auto"] = functools.partial(attend, call.q, call.k, call.v)
+    kernels["auto"] = functools.partial(attend, call.q, call.k, call.v, mask=call.mask)
     with recording(checks=False) as report:
         figures = _assess(kernels, call)
         working = {name: kernel for name, kernel in kernels.items() if "error" in figures[name]}
@@ -96,7 +103,7 @@ def _time_case(call: Call) -> dict[str, Any]:
 def _assess(kernels: dict[str, Callable[[], Any]], call: Call) -> Figures:
     """Each kernel's error on sampled rows against float64, and its peak memory in sizes of Q."""
     rows = torch.tensor(sampled_rows(call.queries, 0), device=call.device)
-    exact, _ = reference_attention(call.q[:, rows], call.k, call.v)
+    exact, _ = reference_attention(call.q[:, rows], call.k, call.v, call.mask)
     figures: Figures = {}
     for name, kernel in kernels.items():
         try:

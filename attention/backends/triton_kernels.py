@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 
 from ..call import Call, Result
-from ..kernels.tiles import INTERPRETED, Tiles, tile_choices
+from ..kernels.tiles import INTERPRETED, Tiles
 from ..precision import Precision
 from .base import HALF_DTYPES, Backend, Limits, Operands, gpu_problems, import_library, interpreted
 
@@ -52,7 +52,7 @@ class TritonKernels(Backend):
         choices: tuple[Tiles, ...] = (INTERPRETED,)
         if call.device.type == "cuda":
             capability = torch.cuda.get_device_capability(call.device)
-            choices = tile_choices(capability, call.head_dim, self.fp8, self.library().HAS_TMA)
+            choices = self.library().tiles_for(call, capability, self.fp8)
         self._tiles.update({tiles.name: tiles for tiles in choices})
         return tuple(tiles.name for tiles in choices)
 

@@ -1,16 +1,13 @@
-"""The attention kernel over packed tiles: INT8 QK, an online softmax in base 2, FP8 or fp16 PV."""
+"""The portable attention kernel over packed tiles: INT8 QK, an online softmax in base 2, FP8 or fp16 PV."""
 
 import triton
 import triton.language as tl
 
-from .packing import to_fp8
+from .packing import K_SCALE, KEY_BIASES, LOG2_E, V_SCALE, load_bias, to_fp8
 
 NO_MASK, KEY_MASK, FULL_MASK = (tl.constexpr(kind) for kind in range(3))
-LOG2_E = tl.constexpr(1.4426950408889634)
 # Probabilities are stored times 2**8.75 = 430, which fills e4m3 (448) from the top.
 FP8_HEADROOM = tl.constexpr(8.75)
-# A dtype's most negative value would overflow in base 2. SDPA treats it as finite, and so do we.
-LOWEST_BIAS = tl.constexpr(-1e29)
 
 
 @triton.jit
@@ -23,25 +20,16 @@ def load_tile(packed, tile, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, TMA: tl.c
 
 
 @triton.jit
-def load_bias(pointers, inside):
-    entries = tl.load(pointers, mask=inside, other=0)
-    if entries.dtype.is_floating():
-        entries = entries.to(tl.float32)
-        return tl.where((entries < LOWEST_BIAS) & (entries > -float("inf")), LOWEST_BIAS, entries) * LOG2_E
-    else:
-        return tl.where(entries != 0, 0.0, -float("inf"))
-
-
-@triton.jit
 def attend_tile(
-    acc, total, peak, q, q_scale, packed_k, packed_v, k_scales, first_tile, index,
+    acc, unit, total, peak, q, q_scale, packed_k, packed_v, notes, first_tile, index,
     mask, mask_row, mask_key, rows, queries, keys,
     DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr, TMA: tl.constexpr,
     HALF_ACCUMULATOR: tl.constexpr, MASK: tl.constexpr, CAUSAL: tl.constexpr, EDGE: tl.constexpr,
 ):  # fmt: skip
     tile = first_tile + index
     scores = tl.dot(q, load_tile(packed_k, tile, KEYS, DIM, TMA).T, out_dtype=tl.int32).to(tl.float32)
-    scale = q_scale * tl.load(k_scales + tile)
+    notes += tile.to(tl.int64) * (KEY_BIASES + KEYS)
+    scale = q_scale * tl.load(notes + K_SCALE)
     headroom: tl.constexpr = FP8_HEADROOM if FP8 else 0.0
     if MASK == NO_MASK and not EDGE:  # One multiply-add a score.
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
@@ -50,7 +38,7 @@ def attend_tile(
         columns = index * KEYS + tl.arange(0, KEYS)
         scores *= scale[:, None]
         if MASK == KEY_MASK:
-            scores += load_bias(mask + columns.to(tl.int64) * mask_key, columns < keys)[None, :]
+            scores += tl.load(notes + KEY_BIASES + tl.arange(0, KEYS))[None, :]
         if MASK == FULL_MASK:
             offsets = rows[:, None].to(tl.int64) * mask_row + columns[None, :].to(tl.int64) * mask_key
             scores += load_bias(mask + offsets, (rows[:, None] < queries) & (columns[None, :] < keys))
@@ -63,6 +51,10 @@ def attend_tile(
         p = tl.math.exp2(scores - new_peak[:, None] + headroom)
     decay = tl.math.exp2(peak - new_peak)
     total = total * decay + tl.sum(p, 1)
+    # The sum is kept in units of the latest tile's V scale, so changing units rides on the decay.
+    v_scale = tl.load(notes + V_SCALE)
+    new_unit = tl.where(v_scale == 0, unit, v_scale)
+    decay *= unit / new_unit
     if FP8:
         # In this key order the accumulator's registers are already the FP8 operand's.
         p8 = to_fp8(p).reshape(ROWS, KEYS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, KEYS)
@@ -73,7 +65,7 @@ def attend_tile(
         acc = acc * decay[:, None] + product.to(tl.float32)
     else:
         acc = tl.dot(p.to(tl.float16), load_tile(packed_v, tile, KEYS, DIM, TMA), acc * decay[:, None])
-    return acc, total, new_peak
+    return acc, new_unit, total, new_peak
 
 
 @triton.jit(
@@ -81,7 +73,7 @@ def attend_tile(
     do_not_specialize_on_alignment=["mask", "lse", "alarm"],
 )
 def attend_packed(
-    packed_q, packed_k, packed_v, q_scales, k_scales, summary, mean_scores,
+    packed_q, packed_k, packed_v, q_scales, notes, mean_scores,
     mask, mask_batch, mask_head, mask_row, mask_key, out, out_batch, out_token, lse, lse_batch, alarm,
     heads, group, queries, keys,
     HEAD_DIM: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr,
@@ -93,33 +85,33 @@ def attend_packed(
     slots, channels = tl.arange(0, ROWS), tl.arange(0, DIM)
     rows = start + slots
     first_tile = slice_index // group * tl.cdiv(keys, KEYS)
-    if MASK != NO_MASK:
+    if MASK == FULL_MASK:
         mask += batch * mask_batch + head * mask_head
 
     q = load_tile(packed_q, tile, ROWS, DIM, TMA)
     q_scale = tl.load(q_scales + tile.to(tl.int64) * ROWS + slots)
     acc = tl.zeros([ROWS, DIM], tl.float32)
+    unit = tl.full([], 1.0, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     peak = tl.full([ROWS], -1e30, tl.float32)
     whole_tiles = (tl.minimum(keys, start + 1) if CAUSAL else keys) // KEYS
     all_tiles = tl.cdiv(tl.minimum(keys, start + ROWS) if CAUSAL else keys, KEYS)
     for index in tl.range(0, whole_tiles):
-        acc, total, peak = attend_tile(
-            acc, total, peak, q, q_scale, packed_k, packed_v, k_scales, first_tile, index,
+        acc, unit, total, peak = attend_tile(
+            acc, unit, total, peak, q, q_scale, packed_k, packed_v, notes, first_tile, index,
             mask, mask_row, mask_key, rows, queries, keys,
             DIM, ROWS, KEYS, FP8, TMA, HALF_ACCUMULATOR, MASK, CAUSAL, False,
         )  # fmt: skip
     for edge in tl.static_range((ROWS + KEYS - 1) // KEYS if CAUSAL else 1):
         if whole_tiles + edge < all_tiles:
-            acc, total, peak = attend_tile(
-                acc, total, peak, q, q_scale, packed_k, packed_v, k_scales, first_tile, whole_tiles + edge,
+            acc, unit, total, peak = attend_tile(
+                acc, unit, total, peak, q, q_scale, packed_k, packed_v, notes, first_tile, whole_tiles + edge,
                 mask, mask_row, mask_key, rows, queries, keys,
                 DIM, ROWS, KEYS, FP8, TMA, HALF_ACCUMULATOR, MASK, CAUSAL, True,
             )  # fmt: skip
 
-    v_scale = tl.load(summary + (slice_index // group).to(tl.int64) * 2 * DIM + DIM + channels)
     # A row that sees no key gives zeros, as in SDPA.
-    result = (acc * (1.0 / tl.where(total == 0, 1.0, total))[:, None] * v_scale[None, :]).to(out.dtype.element_ty)
+    result = (acc * (unit / tl.where(total == 0, 1.0, total))[:, None]).to(out.dtype.element_ty)
     out += batch * out_batch + head * HEAD_DIM + rows[:, None].to(tl.int64) * out_token + channels[None, :]
     tl.store(out, result, mask=(rows[:, None] < queries) & (channels[None, :] < HEAD_DIM))
     row_is_bad = tl.sum(result.to(tl.float32) * 0.0, 1) != 0

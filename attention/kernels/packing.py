@@ -9,11 +9,18 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
-SUMMARY_PARTS = tl.constexpr(2 if INTERPRETED.value else 32)  # The interpreter runs programs one by one.
+# A key tile's notes: its two scales (V's is 0 for a tile of zeros), whether any key has a bias, and each key's bias.
+K_SCALE, V_SCALE, IS_BIASED, KEY_BIASES = (tl.constexpr(place) for place in (0, 1, 2, 4))
+CENTRE_ROWS = tl.constexpr(32)
+LOG2_E = tl.constexpr(1.4426950408889634)
+# A dtype's most negative value would overflow in base 2. SDPA treats it as finite, and so do we.
+LOWEST_BIAS = tl.constexpr(-1e29)
 WIDEST_ROTATION = tl.constexpr(128)  # A wider matrix does not fit a GeForce card's shared memory.
 FP8_MAX = tl.constexpr(448.0)
 # Added to every scale. Unlike a maximum, a sum keeps a NaN, and bad input must not look finite.
 SCALE_FLOOR = tl.constexpr(1e-35)
+# Adding 1.5 * 2**23 leaves the rounded integer in the low bits, at four times the rate of a conversion.
+ROUNDER, ROUNDER_BITS = tl.constexpr(12582912.0), tl.constexpr(0x4B400000)
 
 
 @triton.jit
@@ -28,20 +35,24 @@ def load_rows(
 
 
 @triton.jit
-def rotate(tile, rotation, ROWS: tl.constexpr, DIM: tl.constexpr):
-    """The same orthogonal map on Q and K keeps their products and spreads outlier channels."""
+def load_rotation(rotation, DIM: tl.constexpr):
     width: tl.constexpr = DIM if DIM < WIDEST_ROTATION else WIDEST_ROTATION
-    channels = tl.arange(0, width)
-    signs = tl.load(rotation + channels[:, None] * width + channels[None, :])
+    signs = tl.load(rotation + tl.arange(0, width)[:, None] * width + tl.arange(0, width)[None, :])
     if INTERPRETED:  # It has no bf16 arithmetic.
         signs = signs.to(tl.float32)
-    pieces = tile.to(signs.dtype).reshape(ROWS * DIM // width, width)
-    return tl.dot(pieces, signs).reshape(ROWS, DIM) * width**-0.5
+    return signs
+
+
+@triton.jit
+def rotate(tile, signs):
+    """Spreads outlier channels. Done to Q and K, it multiplies scores by its width, which K's scale undoes."""
+    pieces = tile.to(signs.dtype).reshape(tile.numel // signs.shape[0], signs.shape[0])
+    return tl.dot(pieces, signs).reshape(tile.shape[0], tile.shape[1])
 
 
 @triton.jit
 def to_int8(x):
-    return (x + tl.where(x >= 0, 0.5, -0.5)).to(tl.int8)
+    return (x + ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
@@ -54,66 +65,75 @@ def to_fp8(x):
         return x.to(tl.float8e4nv)
 
 
-@triton.jit(do_not_specialize=["heads", "length"])
-def summarise_keys_and_values(
-    k, k_batch, k_token, k_head, k_channel, v, v_batch, v_token, v_head, v_channel, parts, heads, length,
-    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
-    """Per channel, one part of K's mean and of V's largest magnitude."""
-    slice_index, part = tl.program_id(0) // SUMMARY_PARTS, tl.program_id(0) % SUMMARY_PARTS
-    total = tl.zeros([ROWS, DIM], tl.float32)
-    largest = tl.zeros([ROWS, DIM], tl.float32)
-    for start in tl.range(part * ROWS, length, SUMMARY_PARTS * ROWS):
-        rows = start + tl.arange(0, ROWS)
-        keys = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
-        values = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
-        total += keys.to(tl.float32)
-        largest = tl.maximum(largest, tl.abs(values.to(tl.float32)))
-    parts += tl.program_id(0).to(tl.int64) * 2 * DIM + tl.arange(0, DIM)
-    tl.store(parts, tl.sum(total, 0) / length)
-    tl.store(parts + DIM, tl.max(largest, 0))
+@triton.jit
+def largest_magnitude(x):
+    """Compared as integers, among which NaN is the largest: bad input must not come out finite."""
+    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["heads", "length"])
+@triton.jit
+def load_bias(pointers, inside):
+    """A mask's entries, as what they add to base-2 scores."""
+    entries = tl.load(pointers, mask=inside, other=0)
+    if entries.dtype.is_floating():
+        entries = entries.to(tl.float32)
+        return tl.where((entries < LOWEST_BIAS) & (entries > -float("inf")), LOWEST_BIAS, entries) * LOG2_E
+    else:
+        return tl.where(entries != 0, 0.0, -float("inf"))
+
+
+@triton.jit(do_not_specialize=["mask_batch", "mask_head", "heads", "length"], do_not_specialize_on_alignment=["mask"])
 def pack_keys_and_values(
     k, k_batch, k_token, k_head, k_channel, v, v_batch, v_token, v_head, v_channel,
-    parts, rotation, packed_k, packed_v, k_scales, summary, heads, length,
+    mask, mask_batch, mask_head, mask_key, packed_k, packed_v, notes, centres, rotation, heads, length,
     HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr,
 ):  # fmt: skip
-    """K: centred, rotated, INT8 with a scale per tile. V: FP8 or fp16 with a scale per channel."""
-    tile = tl.program_id(0).to(tl.int64)
-    slice_index, start = tile // tl.cdiv(length, KEYS), tl.program_id(0) % tl.cdiv(length, KEYS) * KEYS
+    """One pass. Even programs pack a tile of K: centred, rotated, INT8. Odd ones a tile of V: FP8 or fp16."""
+    tile = tl.program_id(0) // 2
+    slice_index, start = tile // tl.cdiv(length, KEYS), tile % tl.cdiv(length, KEYS) * KEYS
     slots, channels = tl.arange(0, KEYS), tl.arange(0, DIM)
-    parts += (slice_index * SUMMARY_PARTS + tl.arange(0, SUMMARY_PARTS)[:, None]) * 2 * DIM + channels[None, :]
-    k_mean = tl.sum(tl.load(parts), 0)
-    v_scale = tl.max(tl.load(parts + DIM), 0) / (FP8_MAX if FP8 else 1.0) + SCALE_FLOOR
-    if start == 0:
-        tl.store(summary + slice_index * 2 * DIM + channels, k_mean)
-        tl.store(summary + slice_index * 2 * DIM + DIM + channels, v_scale)
-
-    rows = start + slots
-    keys = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
-    # Halved, so that the difference fits the input's dtype again.
-    keys = tl.where(rows[:, None] < length, (keys.to(tl.float32) - k_mean[None, :]) * 0.5, 0.0)
-    keys = rotate(keys, rotation, KEYS, DIM)
-    k_scale = tl.max(tl.abs(keys)) / 127.0 + SCALE_FLOOR
-    tl.store(k_scales + tile, k_scale * 2.0)
-    tl.store(packed_k + tile * KEYS * DIM + slots[:, None] * DIM + channels[None, :], to_int8(keys * (1.0 / k_scale)))
-
-    if FP8:  # Keys in the order in which `forward` leaves the probabilities.
-        rows = start + ((slots & ~14) | ((slots & 2) << 2) | ((slots & 12) >> 1))
-    values = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
-    values = values.to(tl.float32) * (1.0 / v_scale)[None, :]
-    packed_v += tile * KEYS * DIM
-    if FP8:  # An FP8 product needs the summed axis dense.
-        tl.store(packed_v + channels[None, :] * KEYS + slots[:, None], to_fp8(values))
+    note, place = notes + tile.to(tl.int64) * (KEY_BIASES + KEYS), tile.to(tl.int64) * (KEYS * DIM)
+    if tl.program_id(0) % 2 == 0:
+        # Softmax ignores any shift of K, so the mean of a sample will do, and saves a pass over K.
+        sampled = (tl.arange(0, CENTRE_ROWS).to(tl.int64) * length // CENTRE_ROWS).to(tl.int32)
+        sample = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, sampled, length, HEAD_DIM, DIM)
+        centre = tl.sum(sample.to(tl.float32) / CENTRE_ROWS, 0)
+        if centres is not None:
+            tl.store(centres + slice_index.to(tl.int64) * DIM + channels, centre, mask=start == 0)
+        signs = load_rotation(rotation, DIM)
+        rows = tl.minimum(start + slots, length - 1)  # Copies of the last key leave the scale as it is.
+        keys = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
+        # Halved, so that the difference fits the input's dtype again.
+        rotated = rotate(keys.to(tl.float32) * 0.5 - (centre * 0.5)[None, :], signs)
+        k_scale = largest_magnitude(rotated) / 127.0 + SCALE_FLOOR
+        tl.store(note + K_SCALE, k_scale * (2.0 / signs.shape[0]))
+        tl.store(packed_k + place + slots[:, None] * DIM + channels[None, :], to_int8(rotated * (1.0 / k_scale)))
     else:
-        tl.store(packed_v + slots[:, None] * DIM + channels[None, :], values.to(tl.float16))
+        rows = start + slots
+        bias = tl.zeros([KEYS], tl.float32)
+        if mask is not None:
+            batch, head = (slice_index // heads).to(tl.int64), (slice_index % heads).to(tl.int64)
+            bias = load_bias(mask + batch * mask_batch + head * mask_head + rows.to(tl.int64) * mask_key, rows < length)
+        bias = tl.where(rows < length, bias, -float("inf"))
+        tl.store(note + KEY_BIASES + slots, bias)
+        tl.store(note + IS_BIASED, tl.max((bias != 0).to(tl.float32)))
+
+        if FP8:  # Keys in the order in which the attention kernels leave the probabilities.
+            rows = start + ((slots & ~14) | ((slots & 2) << 2) | ((slots & 12) >> 1))
+        values = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
+        largest = largest_magnitude(values.to(tl.float32))
+        v_scale = largest / (FP8_MAX if FP8 else 1.0) + SCALE_FLOOR
+        tl.store(note + V_SCALE, tl.where(largest == 0, 0.0, v_scale))
+        scaled = values.to(tl.float32) * (1.0 / v_scale)
+        if FP8:  # An FP8 product needs the summed axis dense.
+            tl.store(packed_v + place + channels[None, :] * KEYS + slots[:, None], to_fp8(scaled))
+        else:
+            tl.store(packed_v + place + slots[:, None] * DIM + channels[None, :], scaled.to(tl.float16))
 
 
 @triton.jit(do_not_specialize=["heads", "group", "length"])
 def pack_queries(
-    q, q_batch, q_token, q_head, q_channel, summary, rotation, packed_q, q_scales, mean_scores,
+    q, q_batch, q_token, q_head, q_channel, centres, rotation, packed_q, q_scales, mean_scores,
     log2_scale, heads, group, length,
     HEAD_DIM: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, LSE: tl.constexpr,
 ):  # fmt: skip
@@ -124,9 +144,9 @@ def pack_queries(
     rows = start + slots
     queries = load_rows(q, q_batch, q_token, q_head, q_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
     if LSE:  # What centring K took from every score of the row.
-        k_mean = tl.load(summary + slice_index // group * 2 * DIM + channels)
-        tl.store(mean_scores + tile * ROWS + slots, tl.sum(queries.to(tl.float32) * k_mean[None, :], 1) * log2_scale)
-    queries = rotate(queries, rotation, ROWS, DIM) * log2_scale
+        centre = tl.load(centres + slice_index // group * DIM + channels)
+        tl.store(mean_scores + tile * ROWS + slots, tl.sum(queries.to(tl.float32) * centre[None, :], 1) * log2_scale)
+    queries = rotate(queries, load_rotation(rotation, DIM)) * log2_scale
     q_scale = tl.max(tl.abs(queries), 1) / 127.0 + SCALE_FLOOR
     tl.store(q_scales + tile * ROWS + slots, q_scale)
     packed_q += tile * ROWS * DIM + slots[:, None] * DIM + channels[None, :]

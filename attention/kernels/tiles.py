@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+HOPPER = (9, 0)
+
 
 @dataclass(frozen=True)
 class Tiles:
@@ -12,9 +14,13 @@ class Tiles:
     tma: bool = False
     # GeForce cards multiply twice as fast into fp16. Only the sum over one tile is kept that narrow.
     half_accumulator: bool = False
+    most_registers: int | None = None
+    specialised: bool = False  # For the Hopper kernel.
 
     @property
     def name(self) -> str:
+        if self.specialised:
+            return "hopper"
         return f"{self.rows}x{self.keys}w{self.warps}s{self.stages}" + "t" * self.tma + "h" * self.half_accumulator
 
 
@@ -26,11 +32,17 @@ def padded_head_dim(head_dim: int) -> int:
     return max(32, 1 << (head_dim - 1).bit_length())
 
 
-def tile_choices(capability: tuple[int, int], head_dim: int, fp8: bool, has_tma: bool) -> tuple[Tiles, ...]:
+def specialised_tiles(capability: tuple[int, int], head_dim: int) -> tuple[Tiles, ...]:
+    if capability != HOPPER or padded_head_dim(head_dim) not in (64, 128):
+        return ()
+    return (Tiles(192, 128, 4, 3, most_registers=128, specialised=True),)
+
+
+def portable_tiles(capability: tuple[int, int], head_dim: int, fp8: bool, has_tma: bool) -> tuple[Tiles, ...]:
     if padded_head_dim(head_dim) == 256:
         return (Tiles(64, 32, 8, 2),)
-    if capability == (9, 0) and has_tma:
-        return (Tiles(64, 128, 4, 2, tma=True),) if fp8 else (Tiles(64, 64, 4, 2, tma=True),)
+    if capability == HOPPER and has_tma:  # With 168 registers three programs share a core, which is 20% faster.
+        return (Tiles(64, 128, 4, 2, tma=True, most_registers=168),) if fp8 else (Tiles(64, 64, 4, 2, tma=True),)
     if fp8:
         return Tiles(64, 64, 4, 2), Tiles(128, 64, 8, 3)
     return Tiles(64, 64, 4, 2), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3, half_accumulator=True)

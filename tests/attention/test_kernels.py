@@ -6,12 +6,17 @@ import torch
 from sagepatch.attention.call import Call
 from sagepatch.attention.kernels import launch
 from sagepatch.attention.kernels.reference import reference_attention
-from sagepatch.attention.kernels.tiles import tile_choices
+from sagepatch.attention.kernels.tiles import HOPPER, portable_tiles
 from support.tensors import DEVICE, OWN, bound, error, qkv, served_by
 
 own = pytest.mark.parametrize("backend", OWN)
 OFFERED = sorted(
-    {(fp8, tiles) for fp8 in (False, True) for gpu in ((8, 9), (9, 0)) for tiles in tile_choices(gpu, 128, fp8, True)},
+    {
+        (fp8, tiles)
+        for fp8 in (False, True)
+        for gpu in ((8, 9), HOPPER)
+        for tiles in portable_tiles(gpu, 128, fp8, True)
+    },
     key=str,
 )
 
@@ -100,7 +105,7 @@ def test_input_that_is_not_finite_stays_so_and_sets_the_alarm(fp8, spoilt):
     if spoilt:
         tensors[spoilt[0]][0, 50, 1, 7] = float(spoilt[2:])
     alarm = torch.zeros(1, dtype=torch.int32, device=DEVICE)
-    tiles = tile_choices((8, 9), 64, fp8, False)[0]
+    tiles = portable_tiles((8, 9), 64, fp8, False)[0]
     out, _ = launch.quantised_attention(Call(*tensors.values(), None, 0.1, alarm=alarm), fp8, tiles)
     assert bool(alarm) == (not out.isfinite().all()) == bool(spoilt)
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -19,7 +20,6 @@ from triton.runtime.jit import JITFunction
 runpy.run_path(str(Path(__file__).parents[2] / "__init__.py"))["_import"]("attention")
 from sagepatch.attention.call import Call  # noqa: E402
 from sagepatch.attention.kernels import launch  # noqa: E402
-from sagepatch.attention.kernels.tiles import tile_choices  # noqa: E402
 
 
 class AbsentGpu:
@@ -53,6 +53,7 @@ def usage(kernel):
 def compile_case(generation, fp8, head_dim, options):
     compiled = []
     triton.runtime.driver.set_active(AbsentGpu(generation))
+    torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=132)
     JITFunction.__getitem__ = lambda self, grid: (
         lambda *args, **kwargs: compiled.append(self.run(*args, grid=grid, warmup=True, **kwargs))
     )
@@ -60,7 +61,7 @@ def compile_case(generation, fp8, head_dim, options):
     mask = torch.ones(1, 1, 300, 300, dtype=torch.bool) if "full" in options else None
     mask = torch.ones(1, 1, 1, 300, dtype=q.dtype) if "keys" in options else mask
     call = Call(q, q, q, mask, 0.1, "causal" in options, "lse" in options)
-    for tiles in tile_choices(divmod(generation, 10), head_dim, fp8, launch.HAS_TMA):
+    for tiles in launch.tiles_for(call, divmod(generation, 10), fp8):
         launch.quantised_attention(call, fp8, tiles)
         for kernel in compiled:
             case = [generation, fp8, head_dim, options]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from sagepatch.attention.admission import AWKWARD_LENGTHS
 from sagepatch.attention.backends import NATIVE
 from sagepatch.attention.backends.base import Backend
 from sagepatch.attention.kernels.reference import reference_attention
@@ -12,7 +13,7 @@ from sagepatch.attention.precision import Precision
 
 
 def is_trial(call):
-    return call.queries in (45, 130) or call.queries == call.keys in (77, 333)
+    return any(call.queries == queries or call.queries == call.keys == keys for queries, keys in AWKWARD_LENGTHS)
 
 
 class Planted(Backend):

@@ -1,0 +1,238 @@
+"""The attention kernel for Hopper, in Gluon.
+
+One program stays on each core. One warp streams tiles of K and V into shared memory, and three warpgroups share
+them, each with 64 queries. They run out of step, so one's softmax overlaps another's matrix products.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from .forward import FP8_HEADROOM
+from .packing import IS_BIASED, K_SCALE, KEY_BIASES, ROUNDER, ROUNDER_BITS, SCALE_FLOOR, V_SCALE
+
+ROWS, WARPGROUPS = gl.constexpr(64), gl.constexpr(3)
+SUM_WIDTH = gl.constexpr(8)  # The narrowest matrix product.
+ROW_MAJOR = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+# Renamed after Triton 3.6.
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+start_loading = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+
+@gluon.constexpr_function
+def accumulator_layout(width, operand_bits):
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, width, 256 // operand_bits])
+
+
+@gluon.jit
+def next_stage(stage, phase, STAGES: gl.constexpr):
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+
+
+@gluon.jit
+def stream_tiles(k_source, v_source, ring, sizes):
+    k_tiles, v_tiles, filled, emptied = ring
+    jobs, _, group, queries, key_tiles = sizes
+    stage, phase = 0, 1
+    for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
+        first = job // gl.cdiv(queries, WARPGROUPS * ROWS) // group * key_tiles
+        for tile in range(first, first + key_tiles):
+            mbarrier.wait(emptied.index(stage), phase)
+            mbarrier.expect(filled.index(stage), k_source.block_type.nbytes + v_source.block_type.nbytes)
+            start_loading(k_source, [tile * k_tiles.shape[1], 0], filled.index(stage), k_tiles.index(stage))
+            start_loading(v_source, [tile * v_tiles.shape[1], 0], filled.index(stage), v_tiles.index(stage))
+            stage, phase = next_stage(stage, phase, k_tiles.shape[0])
+
+
+@gluon.jit
+def multiply(a, b, acc, use_acc: gl.constexpr):
+    return warpgroup_mma_wait(0, deps=[warpgroup_mma(a, b, acc, use_acc=use_acc, is_async=True)])
+
+
+@gluon.jit
+def by_row(x, like):
+    """A value for each row, held by the threads that hold that row of `like`."""
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def quantise_queries(source, batch, head, start, queries, q_tile, HEAD_DIM: gl.constexpr):
+    """Leaves them in `q_tile`, rotated and in INT8, and returns each row's scale."""
+    q, q_batch, q_token, q_head, signs, log2_scale = source
+    dim: gl.constexpr = q_tile.shape[1]
+    rotated_layout: gl.constexpr = accumulator_layout(dim, 16)
+    rows = start + gl.arange(0, ROWS, gl.SliceLayout(1, ROW_MAJOR))[:, None]
+    channels = gl.arange(0, dim, gl.SliceLayout(0, ROW_MAJOR))[None, :]
+    pointers = q + batch * q_batch + head * q_head + rows.to(gl.int64) * q_token + channels
+    values = gl.load(pointers, mask=(rows < queries) & (channels < HEAD_DIM), other=0.0).to(signs.dtype)
+    values = gl.convert_layout(values, gl.DotOperandLayout(0, rotated_layout, 2))
+    rotated = multiply(values, signs, gl.zeros([ROWS, dim], gl.float32, rotated_layout), False)
+    scale = gl.max(gl.abs(rotated), 1) / 127.0 + SCALE_FLOOR
+    scaled = rotated * (gl.where(log2_scale < 0, -1.0, 1.0) / scale)[:, None]
+    q_tile.store((scaled + ROUNDER).to(gl.int32, bitcast=True).to(gl.int8))
+    fence_async_shared()
+    sync_warps()
+    return scale * gl.abs(log2_scale)
+
+
+@gluon.jit
+def probabilities(scores, scale, peak, note, is_biased, HEADROOM: gl.constexpr):
+    """No matrix product may stand in these branches: ptxas 12.8 lets one use a descriptor that only the other sets."""
+    if is_biased != 0:
+        bias = gl.load(note + KEY_BIASES + gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout)))
+        # Converted another way than below, or the compiler shares the conversion and runs out of registers.
+        biased = ((scores + ROUNDER_BITS).to(gl.float32, bitcast=True) - ROUNDER) * scale[:, None] + bias[None, :]
+        new_peak = gl.maximum(peak, gl.max(biased, 1))
+        p = gl.exp2(biased - new_peak[:, None] + HEADROOM)
+    else:  # Hopper takes the largest of three integers in one instruction.
+        new_peak = gl.maximum(peak, gl.max(scores, 1).to(gl.float32) * scale)
+        p = gl.exp2(scores.to(gl.float32) * scale[:, None] - (new_peak - HEADROOM)[:, None])
+    return p, new_peak
+
+
+@gluon.jit
+def as_operand(p, acc):
+    """For a product that goes to `acc`."""
+    layout: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 32 // p.dtype.primitive_bitwidth)
+    return gl.convert_layout(p, layout, assert_trivial=True)
+
+
+@gluon.jit
+def attend_tile(state, q_tile, q_scale, k_tile, v_tile, ones, filled, phase, note, is_biased):
+    acc, unit, total, peak = state
+    keys: gl.constexpr = k_tile.shape[0]
+    fp8: gl.constexpr = v_tile.dtype == gl.float8e4nv
+    k_scale, v_scale = gl.load(note + K_SCALE), gl.load(note + V_SCALE)
+    mbarrier.wait(filled, phase)
+    no_scores = gl.zeros([ROWS, keys], gl.int32, accumulator_layout(keys, 8))
+    scores = multiply(q_tile, k_tile.permute((1, 0)), no_scores, False)
+    p, new_peak = probabilities(scores, q_scale * k_scale, peak, note, is_biased, FP8_HEADROOM if fp8 else 0.0)
+    decay = gl.exp2(peak - new_peak)
+    # The sum is kept in units of the latest tile's V scale, so changing units rides on the decay.
+    new_unit = gl.where(v_scale == 0, unit, v_scale)
+    acc_decay = by_row(decay * (unit / new_unit), acc)
+    narrow = p.to(v_tile.dtype)
+    if fp8:  # In this key order the accumulator's registers are already the FP8 operand's.
+        narrow = narrow.reshape(ROWS, keys // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, keys)
+    # A product with ones sums the rows: 3% faster than adding them with FP8, 16% with fp16.
+    sums = warpgroup_mma(as_operand(narrow, total), ones, gl.zeros_like(total), use_acc=False, is_async=True)
+    if fp8:  # Each tile is summed apart: the FP8 unit's own accumulator is too narrow for a whole row.
+        acc = acc * acc_decay + multiply(as_operand(narrow, acc), v_tile.permute((1, 0)), gl.zeros_like(acc), False)
+    else:
+        acc = multiply(as_operand(narrow, acc), v_tile, acc * acc_decay, True)
+    total = total * by_row(decay, total) + warpgroup_mma_wait(0, deps=[sums])
+    return acc, new_unit, total, new_peak
+
+
+@gluon.jit
+def attend_rows(source, target, ring, sizes, notes, q_tiles, ones, INDEX: gl.constexpr, HEAD_DIM: gl.constexpr):
+    k_tiles, v_tiles, filled, emptied = ring
+    jobs, heads, group, queries, key_tiles = sizes
+    keys: gl.constexpr = k_tiles.shape[1]
+    dim: gl.constexpr = k_tiles.shape[2]
+    bits: gl.constexpr = v_tiles.dtype.primitive_bitwidth
+    row_layout: gl.constexpr = gl.SliceLayout(1, accumulator_layout(keys, 8))
+    q_tile = q_tiles.index(INDEX)
+    jobs_a_slice = gl.cdiv(queries, WARPGROUPS * ROWS)
+    stage, phase = 0, 0
+    for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
+        slice_index = job // jobs_a_slice
+        batch, head = (slice_index // heads).to(gl.int64), (slice_index % heads).to(gl.int64)
+        start = (job % jobs_a_slice * WARPGROUPS + INDEX) * ROWS
+        note = notes + (slice_index // group * key_tiles).to(gl.int64) * (KEY_BIASES + keys)
+        next_is_biased = gl.load(note + IS_BIASED)
+        q_scale = quantise_queries(source, batch, head, start, queries, q_tile, HEAD_DIM)
+        q_scale = gl.convert_layout(q_scale, row_layout, assert_trivial=True)
+        state = (
+            gl.zeros([ROWS, dim], gl.float32, accumulator_layout(dim, bits)),
+            gl.to_tensor(1.0),
+            gl.zeros([ROWS, SUM_WIDTH], gl.float32, accumulator_layout(SUM_WIDTH, bits)),
+            gl.full([ROWS], -1e30, gl.float32, row_layout),
+        )
+        for index in range(key_tiles):
+            is_biased = next_is_biased
+            next_is_biased = gl.load(note + (KEY_BIASES + keys + IS_BIASED), mask=index + 1 < key_tiles, other=0.0)
+            state = attend_tile(
+                state, q_tile, q_scale, k_tiles.index(stage), v_tiles.index(stage), ones.permute((1, 0)),
+                filled.index(stage), phase, note, is_biased,
+            )  # fmt: skip
+            sync_warps()
+            mbarrier.arrive(emptied.index(stage))
+            note += KEY_BIASES + keys
+            stage, phase = next_stage(stage, phase, k_tiles.shape[0])
+        total = gl.max(state[2], 1)  # Its columns are equal.
+        # A row that sees no key gives zeros, as in SDPA.
+        result = state[0] * by_row(state[1] / gl.where(total == 0, 1.0, total), state[0])
+        store_rows(target, result, batch, head, start, queries, HEAD_DIM)
+
+
+@gluon.jit
+def store_rows(target, result, batch, head, start, queries, HEAD_DIM: gl.constexpr):
+    out, out_batch, out_token, alarm = target
+    narrow = result.to(out.dtype.element_ty)
+    slots = gl.arange(0, ROWS, gl.SliceLayout(1, result.type.layout))
+    row_is_bad = gl.sum(narrow.to(gl.float32) * 0.0, 1) != 0
+    gl.store(alarm + slots * 0, 1, mask=row_is_bad & (start + slots < queries))
+    rows = start + gl.arange(0, ROWS, gl.SliceLayout(1, ROW_MAJOR))[:, None]
+    channels = gl.arange(0, result.shape[1], gl.SliceLayout(0, ROW_MAJOR))[None, :]
+    pointers = out + batch * out_batch + head * HEAD_DIM + rows.to(gl.int64) * out_token + channels
+    gl.store(pointers, gl.convert_layout(narrow, ROW_MAJOR), mask=(rows < queries) & (channels < HEAD_DIM))
+
+
+@gluon.jit
+def in_shared_memory(x):
+    return gl.allocate_shared_memory(x.dtype, x.shape, gl.NVMMASharedLayout.get_default_for(x.shape, x.dtype), x)
+
+
+@gluon.jit
+def ones_for(KEYS: gl.constexpr, DTYPE: gl.constexpr):
+    if gl.float8e4nv == DTYPE:  # As bits: converted from a constant, it comes out wrong with Triton 3.6.
+        return gl.full([SUM_WIDTH, KEYS], 0x38, gl.int8, ROW_MAJOR).to(DTYPE, bitcast=True)
+    else:
+        return gl.full([SUM_WIDTH, KEYS], 1.0, DTYPE, ROW_MAJOR)
+
+
+@gluon.jit(
+    do_not_specialize=["jobs", "heads", "group", "queries", "key_tiles"], do_not_specialize_on_alignment=["alarm"]
+)
+def attend_specialised(
+    q, q_batch, q_token, q_head, k_source, v_source, notes, rotation, out, out_batch, out_token, alarm,
+    log2_scale, jobs, heads, group, queries, key_tiles, HEAD_DIM: gl.constexpr, STAGES: gl.constexpr,
+):  # fmt: skip
+    keys: gl.constexpr = k_source.block_type.shape[0]
+    dim: gl.constexpr = k_source.block_type.shape[1]
+    v_shape: gl.constexpr = v_source.block_type.shape
+    k_tiles = gl.allocate_shared_memory(gl.int8, [STAGES, keys, dim], k_source.layout)
+    v_tiles = gl.allocate_shared_memory(v_source.dtype, [STAGES, v_shape[0], v_shape[1]], v_source.layout)
+    q_tiles = gl.allocate_shared_memory(gl.int8, [WARPGROUPS, ROWS, dim], k_source.layout)
+    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(filled.index(stage), count=1)
+        mbarrier.init(emptied.index(stage), count=WARPGROUPS)
+    rows, columns = gl.arange(0, dim, gl.SliceLayout(1, ROW_MAJOR)), gl.arange(0, dim, gl.SliceLayout(0, ROW_MAJOR))
+    signs = in_shared_memory(gl.load(rotation + rows[:, None] * dim + columns[None, :]))
+    ones = in_shared_memory(ones_for(keys, v_source.dtype))
+    fence_async_shared()
+
+    source = (q, q_batch, q_token, q_head, signs, log2_scale)
+    target = (out, out_batch, out_token, alarm)
+    ring = (k_tiles, v_tiles, filled, emptied)
+    sizes = (jobs, heads, group, queries, key_tiles)
+    gl.warp_specialize(
+        [
+            (attend_rows, (source, target, ring, sizes, notes, q_tiles, ones, 0, HEAD_DIM)),
+            (attend_rows, (source, target, ring, sizes, notes, q_tiles, ones, 1, HEAD_DIM)),
+            (attend_rows, (source, target, ring, sizes, notes, q_tiles, ones, 2, HEAD_DIM)),
+            (stream_tiles, (k_source, v_source, ring, sizes)),
+        ],
+        [4, 4, 1],  # Warps, then registers, of all but the first.
+        [160, 160, 24],
+    )

@@ -1,0 +1,43 @@
+"""Launches the Hopper kernel. Importing this needs the Gluon of Triton 3.6 or newer."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ..call import Call
+from . import hopper
+from .packed import Packed
+from .starter import start
+from .tiles import Tiles
+
+ELEMENTS = {torch.int8: gl.int8, torch.float8_e4m3fn: gl.float8e4nv, torch.float16: gl.float16}
+
+
+@functools.cache
+def _shared_layout(height: int, width: int, dtype: torch.dtype) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout.get_default_for([height, width], ELEMENTS[dtype])
+
+
+@functools.cache
+def cores(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _tiled(x: Tensor, height: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(x, [height, x.shape[1]], _shared_layout(height, x.shape[1], x.dtype))
+
+
+def attend_on_hopper(call: Call, packed: Packed, out: Tensor, alarm: Tensor, fp8: bool, tiles: Tiles) -> None:
+    q = call.q if call.q.stride(3) == 1 else call.q.contiguous()
+    jobs = call.batch * call.heads * math.ceil(call.queries / tiles.rows)
+    k_source, v_source = _tiled(packed.k, tiles.keys), _tiled(packed.v, packed.k.shape[1] if fp8 else tiles.keys)
+    start(
+        hopper.attend_specialised, min(jobs, cores(call.device)),
+        q, *q.stride()[:3], k_source, v_source, packed.notes, packed.rotation, out, out.stride(0), out.stride(1), alarm,
+        call.scale * math.log2(math.e), jobs, call.heads, call.group, call.queries, math.ceil(call.keys / tiles.keys),
+        call.head_dim, tiles.stages, num_warps=tiles.warps, maxnreg=tiles.most_registers,
+    )  # fmt: skip

@@ -1,0 +1,62 @@
+"""Packs a call's K and V for either attention kernel."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..call import Call
+from . import packing
+from .starter import start
+from .tiles import padded_head_dim
+
+
+class Packed(NamedTuple):
+    k: Tensor
+    v: Tensor
+    notes: Tensor
+    centres: Tensor | None  # What was taken from K, for the LSE.
+    rotation: Tensor
+
+
+@functools.cache
+def _rotation(dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A Hadamard matrix with fixed random row signs. Entries of ±1 are exact in every dtype."""
+    matrix = torch.ones(1, 1, device="cpu")
+    while len(matrix) < dim:
+        matrix = torch.cat((torch.cat((matrix, matrix), 1), torch.cat((matrix, -matrix), 1)))
+    flips = torch.randint(2, (dim, 1), generator=torch.Generator().manual_seed(0), device="cpu")
+    return (matrix * (1 - 2 * flips)).to(device, dtype)
+
+
+def expanded_mask(call: Call, kind: str) -> Tensor | None:
+    """The call's mask if it is of that kind."""
+    if call.mask is None or call.mask_kind != kind:
+        return None
+    return call.mask.expand(call.batch, call.heads, call.queries, call.keys)
+
+
+def pack_keys_and_values(call: Call, fp8: bool, keys: int) -> Packed:
+    k, v, dim = call.k, call.v, padded_head_dim(call.head_dim)
+    slices = call.batch * call.kv_heads
+    tiles = slices * math.ceil(call.keys / keys)
+    v_dtype = torch.float8_e4m3fn if fp8 and not packing.INTERPRETED.value else torch.float16
+    # fp32 inputs are rotated in bf16: the same range, in half the shared memory.
+    rotation_dtype = torch.float16 if k.dtype == torch.float16 else torch.bfloat16
+    packed = Packed(
+        k.new_empty((tiles * keys, dim), dtype=torch.int8),
+        k.new_empty((tiles * dim, keys) if fp8 else (tiles * keys, dim), dtype=v_dtype),
+        k.new_empty((tiles, packing.KEY_BIASES.value + keys), dtype=torch.float32),
+        k.new_empty((slices, dim), dtype=torch.float32) if call.wants_lse else None,
+        _rotation(min(dim, packing.WIDEST_ROTATION.value), rotation_dtype, call.device),
+    )
+    mask = expanded_mask(call, "keys")
+    mask_strides = (0, 0, 0) if mask is None else (mask.stride(0), mask.stride(1), mask.stride(3))
+    start(
+        packing.pack_keys_and_values, 2 * tiles,
+        k, *k.stride(), v, *v.stride(), mask, *mask_strides, *packed, call.kv_heads, call.keys,
+        call.head_dim, dim, keys, fp8, num_warps=4,
+    )  # fmt: skip
+    return packed

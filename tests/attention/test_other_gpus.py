@@ -1,0 +1,42 @@
+"""Every tile configuration, compiled ahead of time for the cards that offer it. Nothing is run."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sagepatch.attention.kernels import launch
+
+SCRIPT = Path(__file__).parents[1] / "support" / "compile_ahead.py"
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+# The Hopper kernel parks addresses on the stack between blocks of queries. An accumulator there is 192 bytes more.
+SPILLED_BYTES = {"hopper": 320}
+
+
+def compiled(*cases):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return json.loads(subprocess.check_output([sys.executable, SCRIPT, json.dumps(cases)], env=environment))
+
+
+@pytest.mark.parametrize("generation", SHARED_KIB)
+def test_instructions_registers_and_shared_memory(generation):
+    kernels = compiled(*([generation, fp8, 128, ""] for fp8 in (False, True) if generation >= 89 or not fp8))
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_KIB[generation] * 1024, kernel
+    attending = [kernel for kernel in kernels if kernel["kernel"].startswith("attend")]
+    assert len(attending) >= 2
+    for kernel in attending:
+        instructions, fp8 = " ".join(kernel["instructions"]), kernel["case"][1]
+        sixteen_bit = ".f16.f16.f16" if kernel["tiles"].endswith("h") else ".f32.f16.f16"
+        assert ".s32.s8.s8" in instructions and (".f32.e4m3.e4m3" if fp8 else sixteen_bit) in instructions, kernel
+        assert ("wgmma" in instructions) == (generation == 90), kernel
+        assert kernel["spilled"] <= SPILLED_BYTES.get(kernel["tiles"], 0), kernel
+    assert any(kernel["tiles"] == "hopper" for kernel in attending) == (generation == 90 and launch.HAS_GLUON)
+
+
+def test_the_largest_call_fits_a_geforce_cards_shared_memory():
+    kernels = compiled([86, False, 256, "fp32 full causal lse"])
+    assert kernels and max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[86] * 1024
