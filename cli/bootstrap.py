@@ -27,6 +27,8 @@ WINDOWS_PYTHON = "python=3.11"  # 3.12 asks WMI for the platform, which crashes 
 # It pins an older torch, and works with this one.
 WITHOUT_DEPENDENCIES = ["torchaudio==2.11.1"]
 TEST_SUBJECT = "sageattention==1.0.6"  # Kept off the path, so that most tests see a machine without Sage.
+# A file stays in one process, since its tests share servers and compiled graphs.
+SIDE_BY_SIDE = ["--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile"]
 # Hundreds of megabytes that sampling does not need.
 SKIPPED = re.compile(
     r"(torch|torchvision|torchaudio|comfyui-workflow-templates|kornia|spandrel|comfy-angle)([=<>~ ]|$)"
@@ -120,7 +122,7 @@ def main(arguments: list[str]) -> int:
     if command == "lint":
         return lint(str(python))
     if command == "test":
-        return subprocess.call([str(python), "-m", "pytest", *rest], cwd=PACK)
+        return subprocess.call([str(python), "-m", "pytest", *(rest or SIDE_BY_SIDE)], cwd=PACK)
     return subprocess.call([str(python), str(PACK / "__init__.py"), *arguments])
 
 
