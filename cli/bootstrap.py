@@ -27,6 +27,8 @@ WINDOWS_PYTHON = "python=3.11"  # 3.12 asks WMI for the platform, which crashes 
 # It pins an older torch, and works with this one.
 WITHOUT_DEPENDENCIES = ["torchaudio==2.11.1"]
 TEST_SUBJECT = "sageattention==1.0.6"  # Kept off the path, so that most tests see a machine without Sage.
+# Their sequence-parallel layer needs only torch, and xfuser's pipelines would bring much more.
+ENGINES = ["xfuser==0.7.0", "yunchang==0.6.4"]
 # A file stays in one process, since its tests share servers and compiled graphs.
 SIDE_BY_SIDE = ["--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile"]
 # Hundreds of megabytes that sampling does not need.
@@ -75,6 +77,7 @@ def prepare(development: bool) -> tuple[Path, Path]:
     install(python, "--no-deps", *WITHOUT_DEPENDENCIES)
     if development:
         install(python, *TORCH, *requirements(PACK / "tests" / "requirements.txt"))
+        install(python, "--no-deps", *ENGINES)
         install(python, "--no-deps", "--upgrade", "--target", str(folder / "sage1"), TEST_SUBJECT)
         prepare_packaging_tools(folder / "packaging-tools")
         prepare_windows_python(folder / "windows-python")
