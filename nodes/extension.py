@@ -6,7 +6,8 @@ from .attention_patch import SagePatchAttention
 from .compare import SagePatchCompare
 from .compile_model import SagePatchCompile
 from .fp16_guard import SagePatchFP16Guard
-from .host import editor, launch_flag
+from .host import editor, launch_flag, raylight
+from .raylight_patch import SagePatchRaylight
 
 
 class SagePatchExtension(ComfyExtension):
@@ -15,4 +16,5 @@ class SagePatchExtension(ComfyExtension):
         editor.connect()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [SagePatchAttention, SagePatchCompile, SagePatchFP16Guard, SagePatchCompare]
+        with_raylight = [SagePatchRaylight] if raylight.is_installed() else []
+        return [SagePatchAttention, SagePatchCompile, SagePatchFP16Guard, SagePatchCompare, *with_raylight]

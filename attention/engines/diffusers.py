@@ -13,7 +13,7 @@ from ..precision import Precision
 from ..request import Request, check_choice
 from .versions import Engine
 
-DIFFUSERS = Engine("diffusers", "0.43.0")
+DIFFUSERS = Engine("diffusers", ("0.43.0",))
 DISPATCH = "diffusers.models.attention_dispatch"
 ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 

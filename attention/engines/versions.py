@@ -19,7 +19,7 @@ class EngineError(RuntimeError):
 
 class Engine(NamedTuple):
     package: str
-    tested: str
+    tested: tuple[str, ...]  # The first is the one to advise.
 
     def part(self, module: str, path: str, parameters: Iterable[str] = ()) -> Any:
         """The private object at `path` in the module, which must take those parameters first, in that order."""
@@ -45,14 +45,15 @@ class Engine(NamedTuple):
     def unfit(self, cause: str) -> EngineError:
         return EngineError(
             f"SagePatch cannot work with {self.package} {self.version()}: {cause}. "
-            f"Update SagePatch, or run `pip install --no-deps {self.package}=={self.tested}`."
+            f"Update SagePatch, or run `pip install --no-deps {self.package}=={self.tested[0]}`."
         )
 
 
 @functools.cache
 def _warn_if_untested(engine: Engine, version: str) -> None:
-    if version.split(".")[:2] != engine.tested.split(".")[:2]:
+    if all(version.split(".")[:2] != tested.split(".")[:2] for tested in engine.tested):
         log.warning(
-            f"SagePatch was tested with {engine.package} {engine.tested}, and this is {engine.package} {version}. "
+            f"SagePatch was tested with {engine.package} {' and '.join(engine.tested)}, "
+            f"and this is {engine.package} {version}. "
             "The parts that it uses look unchanged. Compare one result with a run on a single GPU."
         )

@@ -25,7 +25,6 @@ from torch import distributed
 runpy.run_path(str(Path(__file__).parents[2] / "__init__.py"))["_import"]("attention")
 
 from engines.shards import exact_shard, unequal_shards
-
 from sagepatch.attention import attend, recording, selection
 from sagepatch.attention.backends import BACKENDS
 from sagepatch.attention.engines.diffusers import register

@@ -3,9 +3,10 @@
 import sys
 
 from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, FluxPipeline
-from engines.small_flux import small_flux
 from tokenizers import Tokenizer, models
 from transformers import CLIPTextConfig, CLIPTextModel, PreTrainedTokenizerFast, T5Config, T5EncoderModel
+
+from engines.small_flux import small_flux
 
 transformer = small_flux()  # It seeds the rest too.
 words = Tokenizer(models.WordLevel({"pad": 0, "unknown": 1}, "unknown"))

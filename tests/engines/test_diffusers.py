@@ -7,8 +7,8 @@ import pytest
 import torch
 from diffusers.models import attention_dispatch
 from diffusers.models.attention_dispatch import attention_backend, dispatch_attention_fn
-from engines.small_flux import CALLS, TOLERANCE, distance, predict, small_flux
 
+from engines.small_flux import CALLS, TOLERANCE, distance, predict, small_flux
 from sagepatch.attention import BackendUnavailableError, BadInputError, recording
 from sagepatch.attention.backends import BACKENDS
 from sagepatch.attention.engines.diffusers import DIFFUSERS, register
@@ -111,13 +111,13 @@ def test_a_moved_private_api_is_named(monkeypatch, replacement):
     monkeypatch.setattr(attention_dispatch, "_templated_context_parallel_attention", replacement)
     if replacement is None:
         monkeypatch.delattr(attention_dispatch, "_templated_context_parallel_attention")
-    with pytest.raises(EngineError, match=rf"diffusers 0\.\d+.*_templated_context.*diffusers=={DIFFUSERS.tested}"):
+    with pytest.raises(EngineError, match=rf"diffusers 0\.\d+.*_templated_context.*diffusers=={DIFFUSERS.tested[0]}"):
         register()
 
 
 def test_only_an_untested_version_is_warned_of_and_once(monkeypatch, caplog):
     register()
-    assert importlib.metadata.version("diffusers") == DIFFUSERS.tested and not caplog.text
+    assert importlib.metadata.version("diffusers") in DIFFUSERS.tested and not caplog.text
     monkeypatch.setattr(importlib.metadata, "version", lambda package: "0.99.0")
     assert register() == register() and caplog.text.count("this is diffusers 0.99.0") == 1
 

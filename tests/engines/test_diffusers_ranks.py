@@ -5,10 +5,10 @@ import os
 import numpy
 import pytest
 import torch
-from engines.small_flux import CALLS, TOLERANCE
-from engines.torchrun import RANK_SCRIPT, TESTS, assert_served, launch, outcomes
 from PIL import Image
 
+from engines.small_flux import CALLS, TOLERANCE
+from engines.torchrun import RANK_SCRIPT, TESTS, assert_served, launch, outcomes
 from support.tensors import DEVICE, bound
 
 pytestmark = pytest.mark.skipif(

@@ -1,8 +1,8 @@
 """Ring and Ulysses with two ranks that share one card. It shows that they are right, and nothing about speed."""
 
 import pytest
-from engines.torchrun import RANK_SCRIPT, assert_served, launch, outcomes
 
+from engines.torchrun import RANK_SCRIPT, assert_served, launch, outcomes
 from support.tensors import bound
 
 pytestmark = pytest.mark.gpu
