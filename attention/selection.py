@@ -19,6 +19,8 @@ from .run import Context
 
 # Below this, quantising costs more than it saves, and centring K makes the error larger.
 FEWEST_KEYS_TO_QUANTISE = 128
+# What checking adds to a call inside a model, unless torch's own kernel serves it. Measured on Flux, with an H200.
+CHECKING_MS = 0.08
 MOST_ROUTES = 4096
 
 # One thread measures at a time: two would disturb each other's times.

@@ -9,6 +9,7 @@ import torch
 
 SAMPLE_MS = 4.0
 MOST_CALLS_PER_SAMPLE = 20
+LONG_MS = 50.0  # Above this, a launch's latency of up to 0.5 ms does not matter.
 FEWEST_ROUNDS = 2
 
 
@@ -31,7 +32,7 @@ def time_interleaved(
     racing, order = list(functions), random.Random(0)
     for finished in range(1, rounds + 1):
         for name in racing:
-            samples[name].append(_sample(functions[name], device, calls[name]))
+            samples[name].append(_sample(functions[name], device, calls[name], estimates[name] < LONG_MS))
         if finished >= FEWEST_ROUNDS:
             if time.perf_counter() > deadline:
                 break
@@ -41,7 +42,7 @@ def time_interleaved(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def _sample(function: Callable[[], object], device: torch.device, calls: int) -> float:
+def _sample(function: Callable[[], object], device: torch.device, calls: int, primed: bool = False) -> float:
     """Calls run back to back, as in a model: whichever of host and GPU is slower sets the time."""
     if device.type != "cuda":
         started = time.perf_counter()
@@ -50,7 +51,7 @@ def _sample(function: Callable[[], object], device: torch.device, calls: int) ->
         return (time.perf_counter() - started) * 1000 / calls
     stream = torch.cuda.current_stream(device)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    if calls > 1:
+    if primed:
         function()  # Fills the queue, so that the first launch's latency is not counted.
     start.record(stream)
     for _ in range(calls):

@@ -11,7 +11,7 @@ import torch
 
 from ..call import Call, Result
 from ..precision import Precision
-from .base import Backend, Limits, Operands, gpu_problems, import_library, nvidia_generation
+from .base import Backend, Limits, Operands, gpu_problems, import_library, interpreted, nvidia_generation
 
 # Masks are left out even for the Triton entry: it misreads float masks, and a hidden first tile gives NaN.
 # Under one tile of keys, the CUDA kernels can read stale shared memory.
@@ -37,7 +37,7 @@ class Sage(Backend):
         return Precision.balanced if nvidia_generation(device) >= 89 and self._is_version_2() else Precision.high
 
     def device_problems(self, device: torch.device) -> list[str]:
-        return gpu_problems(device, range(75, 200), "an NVIDIA RTX GPU")
+        return [] if interpreted(device) else gpu_problems(device, range(75, 200), "an NVIDIA RTX GPU")
 
     def limits_on(self, device: torch.device) -> Limits:
         return SAGE_2 if self._is_version_2() else SAGE_1

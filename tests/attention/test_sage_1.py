@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -16,20 +17,25 @@ from support.tensors import DEVICE, error, qkv
 FOLDER = os.environ.get("SAGE_1_DIR") or str(Path(sys.prefix, "sage1"))
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One assertion is all that keeps it out of the interpreter."""
+    copy = shutil.copytree(FOLDER, tmp_path_factory.mktemp("sage") / "1", ignore=shutil.ignore_patterns("*.pyc"))
+    core = copy / "sageattention" / "core.py"
+    core.write_text(core.read_text().replace("assert q.is_cuda", "assert True"))
+    return copy
+
+
 @pytest.fixture
-def sageattn(fresh_cache, monkeypatch):
+def sageattn(folder, fresh_cache, monkeypatch):
     def loaded():
         return [name for name in sys.modules if name.partition(".")[0] == "sageattention"]
 
     for name in loaded():
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.syspath_prepend(folder)
     package = importlib.import_module("sageattention")
-    assert Path(package.__file__).is_relative_to(FOLDER)
-    if DEVICE.type == "cpu":  # One assertion is all that keeps it out of the interpreter.
-        exec(Path(package.core.__file__).read_text().replace("assert q.is_cuda", "assert True"), vars(package.core))
-        package.sageattn = package.core.sageattn
-        monkeypatch.setattr(BACKENDS["sage"], "device_problems", lambda device: [])
+    assert Path(package.__file__).is_relative_to(folder)
     yield lambda q, k, v, **options: package.sageattn(
         q, k.clone() if options.pop("copy", True) else k, v, "NHD", **options
     )
