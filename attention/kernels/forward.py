@@ -59,7 +59,9 @@ def attend_tile(
         # In this key order the accumulator's registers are already the FP8 operand's.
         p8 = to_fp8(p).reshape(ROWS, KEYS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, KEYS)
         # Each tile is summed apart: the FP8 unit's own accumulator is too narrow for a whole row.
-        acc = acc * decay[:, None] + tl.dot(p8, load_tile(packed_v, tile, DIM, KEYS, TMA).T)
+        values = load_tile(packed_v, tile, DIM, KEYS, TMA).T
+        product = tl.dot(p8, values, out_dtype=tl.float16 if HALF_ACCUMULATOR else tl.float32)
+        acc = acc * decay[:, None] + product.to(tl.float32)
     elif HALF_ACCUMULATOR:  # P and V are at most 1, so a tile's sum is at most KEYS.
         product = tl.dot(p.to(tl.float16), load_tile(packed_v, tile, KEYS, DIM, TMA), out_dtype=tl.float16)
         acc = acc * decay[:, None] + product.to(tl.float32)

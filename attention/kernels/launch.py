@@ -5,6 +5,7 @@ import math
 import threading
 
 import torch
+import triton
 from torch import Tensor
 
 from ..call import Call, Result
@@ -13,17 +14,16 @@ from .packed import Packed, expanded_mask, pack_keys_and_values
 from .starter import start
 from .tiles import Tiles, padded_head_dim, portable_tiles, specialised_tiles
 
-try:
+TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
+HAS_TMA, HAS_GLUON = TRITON >= (3, 4), TRITON >= (3, 6)
+if HAS_TMA:
     from triton.tools.tensor_descriptor import TensorDescriptor
-except ImportError:  # Before Triton 3.4.
-    TensorDescriptor = None
-try:
-    from .hopper_launch import attend_on_hopper
-except (ImportError, AttributeError):  # Gluon is experimental, and lacks parts of this before Triton 3.6.
-    attend_on_hopper = None  # type: ignore[assignment]
+if HAS_GLUON:
+    try:
+        from .hopper_launch import attend_on_hopper
+    except (ImportError, AttributeError):  # Gluon is experimental, and renames things.
+        HAS_GLUON = False
 
-HAS_TMA = TensorDescriptor is not None
-HAS_GLUON = attend_on_hopper is not None
 # Half the size of Q at Wan 14B 720p, in groups still large enough to fill an H100 thirty times over.
 PACKED_BYTES_PER_GROUP = 384 * 2**20
 MASK_KINDS = {"none": forward.NO_MASK.value, "keys": forward.KEY_MASK.value, "full": forward.FULL_MASK.value}
@@ -32,7 +32,7 @@ _one_thread_in_the_interpreter = threading.Lock() if packing.INTERPRETED.value e
 
 def tiles_for(call: Call, capability: tuple[int, int], fp8: bool) -> tuple[Tiles, ...]:
     """The portable kernel is always among them, in case this Triton gets the other wrong."""
-    portable = portable_tiles(capability, call.head_dim, fp8, HAS_TMA)
+    portable = portable_tiles(capability, call.head_dim, fp8, TRITON)
     plain = call.mask_kind != "full" and not call.causal and not call.wants_lse and call.q.dtype != torch.float32
     return (*specialised_tiles(capability, call.head_dim), *portable) if plain and HAS_GLUON else portable
 
@@ -53,7 +53,7 @@ def quantised_attention(call: Call, fp8: bool, tiles: Tiles) -> Result:
 
 
 def _launch(call: Call, out: Tensor, lse: Tensor | None, alarm: Tensor, fp8: bool, tiles: Tiles) -> None:
-    packed = pack_keys_and_values(call, fp8, tiles.keys)
+    packed = pack_keys_and_values(call, fp8, tiles)
     if tiles.specialised:
         attend_on_hopper(call, packed, out, alarm, fp8, tiles)
     else:

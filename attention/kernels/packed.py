@@ -10,7 +10,9 @@ from torch import Tensor
 from ..call import Call
 from . import packing
 from .starter import start
-from .tiles import padded_head_dim
+from .tiles import Tiles, padded_head_dim
+
+FP8_MAX = 448.0
 
 
 class Packed(NamedTuple):
@@ -38,8 +40,15 @@ def expanded_mask(call: Call, kind: str) -> Tensor | None:
     return call.mask.expand(call.batch, call.heads, call.queries, call.keys)
 
 
-def pack_keys_and_values(call: Call, fp8: bool, keys: int) -> Packed:
-    k, v, dim = call.k, call.v, padded_head_dim(call.head_dim)
+def _largest_value(fp8: bool, tiles: Tiles) -> float:
+    """What a tile of V is scaled to. An fp16 accumulator must hold that times an FP8 probability for each key."""
+    if not fp8:
+        return 1.0
+    return FP8_MAX if not tiles.half_accumulator else 2.25 * 64 / tiles.keys
+
+
+def pack_keys_and_values(call: Call, fp8: bool, shape: Tiles) -> Packed:
+    k, v, dim, keys = call.k, call.v, padded_head_dim(call.head_dim), shape.keys
     slices = call.batch * call.kv_heads
     tiles = slices * math.ceil(call.keys / keys)
     v_dtype = torch.float8_e4m3fn if fp8 and not packing.INTERPRETED.value else torch.float16
@@ -57,6 +66,6 @@ def pack_keys_and_values(call: Call, fp8: bool, keys: int) -> Packed:
     start(
         packing.pack_keys_and_values, 2 * tiles,
         k, *k.stride(), v, *v.stride(), mask, *mask_strides, *packed, call.kv_heads, call.keys,
-        call.head_dim, dim, keys, fp8, num_warps=4,
+        call.head_dim, dim, keys, fp8, _largest_value(fp8, shape), num_warps=4,
     )  # fmt: skip
     return packed

@@ -15,8 +15,8 @@ CENTRE_ROWS = tl.constexpr(32)
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A dtype's most negative value would overflow in base 2. SDPA treats it as finite, and so do we.
 LOWEST_BIAS = tl.constexpr(-1e29)
+HIDING_BIAS = tl.constexpr(-9e4)  # Down here a key counts as padding: fp16's most negative value, in base 2.
 WIDEST_ROTATION = tl.constexpr(128)  # A wider matrix does not fit a GeForce card's shared memory.
-FP8_MAX = tl.constexpr(448.0)
 # Added to every scale. Unlike a maximum, a sum keeps a NaN, and bad input must not look finite.
 SCALE_FLOOR = tl.constexpr(1e-35)
 # Adding 1.5 * 2**23 leaves the rounded integer in the low bits, at four times the rate of a conversion.
@@ -66,9 +66,9 @@ def to_fp8(x):
 
 
 @triton.jit
-def largest_magnitude(x):
+def largest_magnitude(x, AXIS: tl.constexpr):
     """Compared as integers, among which NaN is the largest: bad input must not come out finite."""
-    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True)
+    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -86,34 +86,44 @@ def load_bias(pointers, inside):
 def pack_keys_and_values(
     k, k_batch, k_token, k_head, k_channel, v, v_batch, v_token, v_head, v_channel,
     mask, mask_batch, mask_head, mask_key, packed_k, packed_v, notes, centres, rotation, heads, length,
-    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr,
+    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr, LARGEST_VALUE: tl.constexpr,
 ):  # fmt: skip
     """One pass. Even programs pack a tile of K: centred, rotated, INT8. Odd ones a tile of V: FP8 or fp16."""
     tile = tl.program_id(0) // 2
     slice_index, start = tile // tl.cdiv(length, KEYS), tile % tl.cdiv(length, KEYS) * KEYS
     slots, channels = tl.arange(0, KEYS), tl.arange(0, DIM)
     note, place = notes + tile.to(tl.int64) * (KEY_BIASES + KEYS), tile.to(tl.int64) * (KEYS * DIM)
+    if mask is not None:
+        mask += (slice_index // heads).to(tl.int64) * mask_batch + (slice_index % heads).to(tl.int64) * mask_head
     if tl.program_id(0) % 2 == 0:
         # Softmax ignores any shift of K, so the mean of a sample will do, and saves a pass over K.
         sampled = (tl.arange(0, CENTRE_ROWS).to(tl.int64) * length // CENTRE_ROWS).to(tl.int32)
         sample = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, sampled, length, HEAD_DIM, DIM)
-        centre = tl.sum(sample.to(tl.float32) / CENTRE_ROWS, 0)
+        if mask is None:
+            centre = tl.sum(sample.to(tl.float32) / CENTRE_ROWS, 0)
+        else:  # Padding can hold anything, so it sets neither the centre nor a scale.
+            seen = load_bias(mask + sampled.to(tl.int64) * mask_key, sampled < length) > HIDING_BIAS
+            count = tl.maximum(tl.sum(seen.to(tl.float32)), 1.0)
+            centre = tl.sum(tl.where(seen[:, None], sample.to(tl.float32) / count, 0.0), 0)
         if centres is not None:
             tl.store(centres + slice_index.to(tl.int64) * DIM + channels, centre, mask=start == 0)
         signs = load_rotation(rotation, DIM)
         rows = tl.minimum(start + slots, length - 1)  # Copies of the last key leave the scale as it is.
         keys = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
         # Halved, so that the difference fits the input's dtype again.
-        rotated = rotate(keys.to(tl.float32) * 0.5 - (centre * 0.5)[None, :], signs)
-        k_scale = largest_magnitude(rotated) / 127.0 + SCALE_FLOOR
+        centred = keys.to(tl.float32) * 0.5 - (centre * 0.5)[None, :]
+        if mask is not None:
+            shown = load_bias(mask + rows.to(tl.int64) * mask_key, rows < length) > HIDING_BIAS
+            centred *= shown.to(tl.float32)[:, None]
+        rotated = rotate(centred, signs)
+        k_scale = largest_magnitude(rotated, None) / 127.0 + SCALE_FLOOR
         tl.store(note + K_SCALE, k_scale * (2.0 / signs.shape[0]))
         tl.store(packed_k + place + slots[:, None] * DIM + channels[None, :], to_int8(rotated * (1.0 / k_scale)))
     else:
         rows = start + slots
         bias = tl.zeros([KEYS], tl.float32)
         if mask is not None:
-            batch, head = (slice_index // heads).to(tl.int64), (slice_index % heads).to(tl.int64)
-            bias = load_bias(mask + batch * mask_batch + head * mask_head + rows.to(tl.int64) * mask_key, rows < length)
+            bias = load_bias(mask + rows.to(tl.int64) * mask_key, rows < length)
         bias = tl.where(rows < length, bias, -float("inf"))
         tl.store(note + KEY_BIASES + slots, bias)
         tl.store(note + IS_BIASED, tl.max((bias != 0).to(tl.float32)))
@@ -121,8 +131,8 @@ def pack_keys_and_values(
         if FP8:  # Keys in the order in which the attention kernels leave the probabilities.
             rows = start + ((slots & ~14) | ((slots & 2) << 2) | ((slots & 12) >> 1))
         values = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
-        largest = largest_magnitude(values.to(tl.float32))
-        v_scale = largest / (FP8_MAX if FP8 else 1.0) + SCALE_FLOOR
+        largest = largest_magnitude(values.to(tl.float32), None)
+        v_scale = largest / LARGEST_VALUE + SCALE_FLOOR
         tl.store(note + V_SCALE, tl.where(largest == 0, 0.0, v_scale))
         scaled = values.to(tl.float32) * (1.0 / v_scale)
         if FP8:  # An FP8 product needs the summed axis dense.
@@ -147,7 +157,7 @@ def pack_queries(
         centre = tl.load(centres + slice_index // group * DIM + channels)
         tl.store(mean_scores + tile * ROWS + slots, tl.sum(queries.to(tl.float32) * centre[None, :], 1) * log2_scale)
     queries = rotate(queries, load_rotation(rotation, DIM)) * log2_scale
-    q_scale = tl.max(tl.abs(queries), 1) / 127.0 + SCALE_FLOOR
+    q_scale = largest_magnitude(queries, 1) / 127.0 + SCALE_FLOOR
     tl.store(q_scales + tile * ROWS + slots, q_scale)
     packed_q += tile * ROWS * DIM + slots[:, None] * DIM + channels[None, :]
     tl.store(packed_q, to_int8(queries * (1.0 / q_scale)[:, None]))

@@ -21,10 +21,8 @@ def start(kernel: Any, programs: int, *arguments: Any, **options: int | None) ->
 
 def _fingerprint(argument: Any) -> object:
     """At least all that Triton compiles differently for."""
-    if argument is None or isinstance(argument, int):
+    if argument is None or isinstance(argument, int | float):
         return argument
     if isinstance(argument, Tensor):
         return argument.dtype, argument.data_ptr() % 16, argument.get_device()
-    if isinstance(argument, float):
-        return float
     return _fingerprint(argument.base), *argument.block_shape

@@ -38,11 +38,14 @@ def specialised_tiles(capability: tuple[int, int], head_dim: int) -> tuple[Tiles
     return (Tiles(192, 128, 4, 3, most_registers=128, specialised=True),)
 
 
-def portable_tiles(capability: tuple[int, int], head_dim: int, fp8: bool, has_tma: bool) -> tuple[Tiles, ...]:
+def portable_tiles(capability: tuple[int, int], head_dim: int, fp8: bool, triton: tuple[int, ...]) -> tuple[Tiles, ...]:
     if padded_head_dim(head_dim) == 256:
         return (Tiles(64, 32, 8, 2),)
-    if capability == HOPPER and has_tma:  # With 168 registers three programs share a core, which is 20% faster.
+    if capability == HOPPER and triton >= (
+        3,
+        4,
+    ):  # With 168 registers three programs share a core, which is 20% faster.
         return (Tiles(64, 128, 4, 2, tma=True, most_registers=168),) if fp8 else (Tiles(64, 64, 4, 2, tma=True),)
-    if fp8:
+    if fp8 and triton < (3, 6):  # The FP8 product into fp16 is known to compile from that version on.
         return Tiles(64, 64, 4, 2), Tiles(128, 64, 8, 3)
     return Tiles(64, 64, 4, 2), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3, half_accumulator=True)

@@ -15,7 +15,7 @@ OFFERED = sorted(
         (fp8, tiles)
         for fp8 in (False, True)
         for gpu in ((8, 9), HOPPER)
-        for tiles in portable_tiles(gpu, 128, fp8, True)
+        for tiles in portable_tiles(gpu, 128, fp8, (3, 6))
     },
     key=str,
 )
@@ -105,7 +105,7 @@ def test_input_that_is_not_finite_stays_so_and_sets_the_alarm(fp8, spoilt):
     if spoilt:
         tensors[spoilt[0]][0, 50, 1, 7] = float(spoilt[2:])
     alarm = torch.zeros(1, dtype=torch.int32, device=DEVICE)
-    tiles = portable_tiles((8, 9), 64, fp8, False)[0]
+    tiles = portable_tiles((8, 9), 64, fp8, (3, 3))[0]
     out, _ = launch.quantised_attention(Call(*tensors.values(), None, 0.1, alarm=alarm), fp8, tiles)
     assert bool(alarm) == (not out.isfinite().all()) == bool(spoilt)
 
@@ -119,3 +119,25 @@ def test_head_groups_change_no_bit(backend, monkeypatch):
     monkeypatch.setattr(launch, "PACKED_BYTES_PER_GROUP", 2**16)
     monkeypatch.setattr(launch, "_launch", lambda *arguments: launches.append(one_launch(*arguments)))
     assert all(map(torch.equal, whole, served_by(backend, q, k, v, **options))) and len(launches) == 3
+
+
+@own
+def test_padding_may_hold_large_keys(backend):
+    q, k, v = qkv(keys=300, dim=128)
+    k[:, 200:] *= 100
+    mask = torch.arange(300, device=DEVICE) < 200
+    assert error(served_by(backend, q, k, v, mask=mask), q, k, v, mask=mask) < bound(backend)
+
+
+def test_nan_in_a_wide_query_stays_so():
+    q, k, v = qkv(dim=160)
+    q[0, 5, 0, 3] = torch.nan
+    assert served_by("triton_int8", q, k, v)[0, 5, 0].isnan().all()
+
+
+def test_the_fp16_accumulator_holds_a_flat_tile_of_equal_values():
+    q, k, v = qkv(keys=256, dim=128)
+    q, v = q * 0, v * 0 + 3
+    for fp8, tiles in OFFERED:
+        if tiles.half_accumulator:
+            assert error(launch.quantised_attention(Call(q, k, v, None, 0.1), fp8, tiles)[0], q, k, v) < bound(OWN[fp8])

@@ -30,8 +30,8 @@ def test_instructions_registers_and_shared_memory(generation):
     assert len(attending) >= 2
     for kernel in attending:
         instructions, fp8 = " ".join(kernel["instructions"]), kernel["case"][1]
-        sixteen_bit = ".f16.f16.f16" if kernel["tiles"].endswith("h") else ".f32.f16.f16"
-        assert ".s32.s8.s8" in instructions and (".f32.e4m3.e4m3" if fp8 else sixteen_bit) in instructions, kernel
+        product = (".f16" if kernel["tiles"].endswith("h") else ".f32") + (".e4m3.e4m3" if fp8 else ".f16.f16")
+        assert ".s32.s8.s8" in instructions and product in instructions, kernel
         assert ("wgmma" in instructions) == (generation == 90), kernel
         assert kernel["spilled"] <= SPILLED_BYTES.get(kernel["tiles"], 0), kernel
     assert any(kernel["tiles"] == "hopper" for kernel in attending) == (generation == 90 and launch.HAS_GLUON)
