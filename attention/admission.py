@@ -4,14 +4,12 @@ Version numbers do not tell a broken build from a good one. The trial has the re
 and options, so it compiles nothing that the call would not.
 """
 
-import contextlib
 import math
 from dataclasses import replace
 
 import torch
 
 from . import crashes
-from .backends import NATIVE
 from .backends.base import Candidate
 from .call import Call
 from .errors import describe, is_gpu_fault, is_out_of_memory
@@ -29,10 +27,10 @@ LSE_TOLERANCE = 0.1
 def objection(candidate: Candidate, like: Call) -> str | None:
     """Why the candidate must not serve calls like this one, or None."""
     backend, device = candidate.backend, like.device
-    if backend is not NATIVE and (crash := crashes.earlier_crash(backend, device)):
+    if crash := crashes.earlier_crash(backend, device):
         return crash
     try:
-        with contextlib.nullcontext() if backend is NATIVE else crashes.watched(backend, device):
+        with crashes.watched(backend, device):
             for queries, keys in AWKWARD_LENGTHS:
                 if fault := _fault(candidate, _awkward_call(candidate, like, queries, keys)):
                     return f"in its trial {fault}; install another build of it"

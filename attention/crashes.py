@@ -10,6 +10,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from . import storage
+from .backends import NATIVE
 from .backends.base import Backend
 from .environment import describe_device
 from .errors import describe, is_gpu_fault
@@ -25,13 +26,17 @@ def _own_marker(backend: Backend, device: torch.device) -> Path:
     return Path(f"{_prefix(backend, device)}-{os.getpid()}-{threading.get_ident() % 10**6}.json")
 
 
-def record(backend: Backend, device: torch.device, what_happened: str) -> None:
-    storage.write_json(_own_marker(backend, device), {"what_happened": what_happened})
+def suspect(backend: Backend, device: torch.device, what_happened: str, certain: bool = False) -> None:
+    if backend is not NATIVE:
+        storage.write_json(_own_marker(backend, device), {"what_happened": what_happened, "certain": certain})
 
 
 @contextlib.contextmanager
 def watched(backend: Backend, device: torch.device) -> Iterator[None]:
     """Keeps a marker on disk for as long as the body runs, locked so that others can tell it from a crash."""
+    if backend is NATIVE:  # Nothing could take its place.
+        yield
+        return
     marker = _own_marker(backend, device)
     with contextlib.ExitStack() as stack:
         try:
@@ -40,13 +45,13 @@ def watched(backend: Backend, device: torch.device) -> Iterator[None]:
             stack.enter_context(FileLock(marker.with_suffix(".lock")))
         except OSError as error:
             storage.report_unwritable(error)
-        record(backend, device, "the process ended during its trial")
+        suspect(backend, device, "the process ended during its trial")
         faulted = False
         try:
             yield
         except Exception as error:
             if faulted := is_gpu_fault(error):
-                record(backend, device, f"its trial crashed the GPU ({describe(error)})")
+                suspect(backend, device, f"its trial crashed the GPU ({describe(error)})", certain=True)
             raise
         finally:
             if not faulted:
@@ -54,12 +59,15 @@ def watched(backend: Backend, device: torch.device) -> Iterator[None]:
 
 
 def earlier_crash(backend: Backend, device: torch.device) -> str | None:
-    prefix = _prefix(backend, device)
+    prefix, strikes = _prefix(backend, device), 0
     with contextlib.suppress(OSError):
         for marker in sorted(prefix.parent.glob(f"{prefix.name}-*.json")):
             with contextlib.suppress(Timeout), FileLock(marker.with_suffix(".lock"), timeout=0):
-                if what_happened := storage.read_json(marker).get("what_happened"):
-                    return f"it is left out because {what_happened}; to try it again, delete {marker} and restart"
+                entry = storage.read_json(marker)
+                if what_happened := entry.get("what_happened"):
+                    strikes += 1
+                    if entry.get("certain") or strikes >= backend.strikes:
+                        return f"it is left out because {what_happened}; to try it again, delete {marker} and restart"
     return None
 
 

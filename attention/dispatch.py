@@ -53,9 +53,10 @@ def _serve_layer(call: Call, request: Request, model_call: ModelCall) -> Result:
     run = model_call.run
     if model_call.block in model_call.exact_blocks or call.keys in model_call.exact_keys:
         request = request.as_exact()
-    route = selection.route_for(call, request, run.report, run.irregular)
+    route = selection.route_for(call, request, run.report, run.irregular, run.checking_ms)
     # The route's kernel is part of the layer, so what is demoted or due never crosses streams or precisions.
-    layer = run.layer(model_call.block, model_call.position, call.device, route.label, route.first, request.precision)
+    kind = (call.device, route.label, route.first, request.precision)
+    layer = run.layer(model_call.step, model_call.block, model_call.position, *kind)
     model_call.position += 1
     candidate = layer.demoted_to or route.first
     while isinstance(outcome := _attempt(candidate, call, request, layer, model_call), str):
@@ -110,15 +111,16 @@ def _fault(out: Tensor, native: bool, call: Call, request: Request, layer: Layer
             out.copy_(exact)
         run.exact_was_not_finite = True
         return None
-    if native or not _check_is_due(layer):
+    if native or not _check_is_due(layer, model_call.step):
         return None
     bound = Precision[request.precision].bound(out.dtype)
     with run.irregular():
         error = checking.sampled_error(out, call, layer.calls + layer.number)
-    run.report.add_check(min(call.queries, checking.ROWS), error if error <= bound else 0.0)
+    layer.verified = error <= bound
     if error == math.inf:
         # Output that is not finite sets its flag, and is dealt with when the model call is repeated.
         return "hid NaN or infinity in its input" if checking.is_finite(out) else None
+    run.report.add_check(min(call.queries, checking.ROWS), error if layer.verified else 0.0)
     return f"was more than {bound * 100:g}% off" if error > bound else None
 
 
@@ -137,10 +139,11 @@ def _demote(layer: Layer, failed: Candidate, fault: str, call: Call, request: Re
             safer = selection.next_safer(failed, call, request, run.report)
         replacement = safer.backend.name
     run.report.add_redo(failed.backend.name, fault, replacement, layer.name)
-    layer.demoted_to = safer
+    layer.demoted_to, layer.verified = safer, False
     return safer
 
 
-def _check_is_due(layer: Layer) -> bool:
-    """At a layer's first call, then at intervals, staggered so that every step checks some layers."""
-    return layer.calls == 0 or (layer.calls + layer.number) % CHECK_INTERVAL == 0
+def _check_is_due(layer: Layer, step: int | None) -> bool:
+    """Until it passes, throughout its first step, then at intervals, staggered so that every step checks some."""
+    in_first_step = step is not None and step == layer.first_step
+    return not layer.verified or in_first_step or (layer.calls + layer.number) % CHECK_INTERVAL == 0

@@ -10,11 +10,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import storage
+import torch
+
+from . import crashes, storage
+from .backends import NATIVE
 from .backends.base import Candidate
 from .call import Call
 from .environment import describe_device
-from .errors import is_gpu_fault, is_out_of_memory
+from .errors import describe, is_gpu_fault, is_out_of_memory
 from .handover import run_candidate
 from .report import Report
 from .request import Request
@@ -53,11 +56,12 @@ def milliseconds(
     }
     # A file for each entry: processes that share the folder never overwrite each other's measurements.
     path = storage.cache_folder() / "plans" / f"{storage.digest(key)}.json"
-    times = _in_memory.get(path) or _stored(path, key)
+    times = _in_memory.get(path) or _stored(path, key, candidates, admit)
     if not times:
         times, complete = _measure(candidates, capped, request, admit, report)
         if complete:
-            storage.write_json(path, {"key": key, "milliseconds": times})
+            barred = [candidate.name for candidate in candidates if not admit(candidate)]
+            storage.write_json(path, {"key": key, "milliseconds": times, "barred": barred})
     _in_memory[path] = times
     return {name: ms * call.operations / capped.operations for name, ms in times.items()}
 
@@ -66,20 +70,27 @@ def forget() -> None:
     _in_memory.clear()
 
 
-def _stored(path: Path, key: dict[str, Any]) -> dict[str, float]:
+def _stored(
+    path: Path, key: dict[str, Any], candidates: list[Candidate], admit: Callable[[Candidate], bool]
+) -> dict[str, float]:
     entry = storage.read_json(path)
-    times = entry.get("milliseconds")
-    if entry.get("key") != key or not isinstance(times, dict):
+    times, barred = entry.get("milliseconds"), entry.get("barred")
+    if entry.get("key") != key or not isinstance(times, dict) or not isinstance(barred, list):
+        return {}
+    # A kernel that failed its trial then may have been cured since, as by the installer.
+    if any(candidate.name in barred and admit(candidate) for candidate in candidates):
         return {}
     sound = all(name in key["builds"] and isinstance(ms, float) and 0 < ms < math.inf for name, ms in times.items())
     return times if sound else {}
 
 
-def by_speed(candidates: list[Candidate], times: dict[str, float], call: Call) -> list[Candidate]:
+def by_speed(
+    candidates: list[Candidate], times: dict[str, float], call: Call, checking_ms: float = 0.0
+) -> list[Candidate]:
     """Fastest first, a near tie going to the more exact. Kernels that could not be timed come last."""
 
     def ms(candidate: Candidate) -> float:
-        return times.get(candidate.name, math.inf)
+        return times.get(candidate.name, math.inf) + (0 if candidate.backend is NATIVE else checking_ms)
 
     remaining, order = sorted(candidates, key=ms), []
     while remaining:
@@ -115,7 +126,10 @@ def _measure(
     for candidate in filter(admit, candidates):
         run = functools.partial(run_candidate, candidate, call, request)
         try:
-            run()
+            with crashes.watched(candidate.backend, call.device):  # A small trial can pass where real sizes crash.
+                run()
+                if call.q.is_cuda:
+                    torch.cuda.synchronize(call.device)
             runs[candidate.name] = run
         except Exception as error:
             if is_gpu_fault(error):
@@ -126,6 +140,8 @@ def _measure(
         times = time_interleaved(runs, call.device, ROUNDS, SECONDS, HOPELESS) if runs else {}
     except Exception as error:
         if is_gpu_fault(error):
+            for backend in {candidate.backend for candidate in candidates if candidate.name in runs}:
+                crashes.suspect(backend, call.device, f"the GPU crashed while it was timed ({describe(error)})")
             raise
         times, complete = {}, False
     report.add_preparation(compiling=warmed - started, measuring=time.perf_counter() - warmed)

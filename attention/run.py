@@ -10,7 +10,6 @@ import torch
 
 from . import crashes
 from .alarms import Alarms
-from .backends import NATIVE
 from .backends.base import Backend, Candidate
 from .errors import NonFiniteError, describe, is_gpu_fault
 from .report import Report
@@ -27,7 +26,9 @@ class Layer:
 
     name: str
     number: int
+    first_step: int | None
     calls: int = 0
+    verified: bool = False  # Has its present kernel passed its latest check?
     demoted_to: Candidate | None = None
     head_groups: int = 1  # More after running out of memory.
 
@@ -35,20 +36,25 @@ class Layer:
 class Run:
     """The layers, flags and report of one run. Threads may share it, each on its own device."""
 
-    def __init__(self, checks: bool = True, irregular: Context = contextlib.nullcontext) -> None:
-        """`irregular` surrounds measuring and checking, which allocate as no other step does."""
-        self.checks, self.irregular = checks, irregular
+    def __init__(
+        self, checks: bool = True, irregular: Context = contextlib.nullcontext, checking_ms: float = 0.0
+    ) -> None:
+        """`irregular` surrounds measuring and checking, which allocate as no other step does.
+
+        A kernel that has to be checked is chosen only if it gains more than `checking_ms` a call.
+        """
+        self.checks, self.irregular, self.checking_ms = checks, irregular, checking_ms
         self.report = Report()
         self.exact_was_not_finite = False
         self.backends_used: set[tuple[Backend, torch.device]] = set()
         self._layers: dict[tuple[object, ...], Layer] = {}
         self._alarms: dict[torch.device, Alarms] = {}
 
-    def layer(self, block: int, position: int, *kind: object) -> Layer:
+    def layer(self, step: int | None, block: int, position: int, *kind: object) -> Layer:
         key = (block, position, *kind)
         if key not in self._layers:
             name = f"call {position + 1}" if block == NO_BLOCK else f"block {block}, call {position + 1}"
-            self._layers[key] = Layer(name, len(self._layers))
+            self._layers[key] = Layer(name, len(self._layers), step)
         return self._layers[key]
 
     def alarms(self, device: torch.device) -> Alarms:
@@ -64,11 +70,10 @@ class Run:
             self.exact_was_not_finite |= alarms.any_set()
 
     def remember_crash(self, error: BaseException) -> None:
-        """A GPU fault surfaces at some later call, so every third-party kernel that ran is suspect."""
+        """A GPU fault surfaces at some later call, so every kernel that ran but torch's own is suspect."""
         if is_gpu_fault(error):
             for backend, device in self.backends_used:
-                if backend is not NATIVE:
-                    crashes.record(backend, device, f"the GPU crashed in a run that used it ({describe(error)})")
+                crashes.suspect(backend, device, f"the GPU crashed in a run that used it ({describe(error)})")
 
 
 @dataclass
@@ -79,6 +84,8 @@ class ModelCall:
     request: Request = field(default_factory=Request)
     exact_blocks: frozenset[int] = frozenset()
     exact_keys: frozenset[int] = frozenset()  # Calls with one of these key counts stay exact.
+    step: int | None = None  # Shared by the calls of one sampling step, such as the halves of guidance.
+    repeatable: bool = True
     block: int = NO_BLOCK
     position: int = 0
     # True while someone will read the flags and repeat the call. Otherwise each output is looked at at once.
@@ -100,10 +107,11 @@ class ModelCall:
         self.block, self.position = block, 0
 
     def guarded(self, compute: Callable[[], Output]) -> Output:
-        """Runs `compute`, which must be repeatable, and again with care if any attention output was not finite."""
-        if self.run.exact_was_not_finite:  # It will be again, and repeating would double the cost of every step.
+        """Runs `compute`, and again with care if any attention output was not finite."""
+        # Once exact attention was not finite it will be again, and repeating would double the cost of every step.
+        if self.run.exact_was_not_finite or not self.repeatable:
             return compute()
-        was_deferring, start = self.deferring, (self.block, self.position)
+        was_deferring, start, served_at_start = self.deferring, (self.block, self.position), self.served
         try:
             self.deferring = True
             output = compute()
@@ -117,7 +125,7 @@ class ModelCall:
             self.deferring, (self.block, self.position), served_before = False, start, self.served
             self.run.report.repeated_model_calls += 1
             output = compute()
-            if self.served == served_before:
+            if self.served - served_before < served_before - served_at_start:
                 raise NonFiniteError(
                     "Attention gave NaN, and a step-caching node kept the damaged result, so SagePatch could not "
                     "redo it. Set precision to `exact`, or remove the caching node."

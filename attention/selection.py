@@ -19,8 +19,6 @@ from .run import Context
 
 # Below this, quantising costs more than it saves, and centring K makes the error larger.
 FEWEST_KEYS_TO_QUANTISE = 128
-# What checking adds to a call inside a model, unless torch's own kernel serves it. Measured on Flux, with an H200.
-CHECKING_MS = 0.08
 MOST_ROUTES = 4096
 
 # One thread measures at a time: two would disturb each other's times.
@@ -40,12 +38,14 @@ class Route:
     milliseconds: dict[str, float]
 
 
-def route_for(call: Call, request: Request, report: Report, irregular: Context = contextlib.nullcontext) -> Route:
+def route_for(
+    call: Call, request: Request, report: Report, irregular: Context = contextlib.nullcontext, checking_ms: float = 0.0
+) -> Route:
     mask = call.mask
     key = (
         request, call.q.shape, call.k.shape, call.v.shape[3], call.q.stride(), call.q.dtype, call.device,
         None if mask is None else (mask.shape, mask.dtype), call.scale > 0, call.causal, call.wants_lse,
-        on_side_stream(call.device),
+        on_side_stream(call.device), checking_ms,
     )  # fmt: skip
     if (route := _routes.get(key)) is None:
         if capturing(call.device):
@@ -56,7 +56,7 @@ def route_for(call: Call, request: Request, report: Report, irregular: Context =
         with _lock, irregular():
             if len(_routes) >= MOST_ROUTES:
                 _routes.clear()
-            route = _routes[key] = _find_route(call, request, report)
+            route = _routes[key] = _find_route(call, request, report, checking_ms)
     return route
 
 
@@ -103,7 +103,7 @@ def forget() -> None:
         plan.forget()
 
 
-def _find_route(call: Call, request: Request, report: Report) -> Route:
+def _find_route(call: Call, request: Request, report: Report, checking_ms: float) -> Route:
     require(request, call.device)
     passed_over: dict[str, str] = {}
     if request.backend != "auto":
@@ -114,17 +114,23 @@ def _find_route(call: Call, request: Request, report: Report) -> Route:
             return route
         else:
             try_out(request, call.device, call.q.dtype)
-    return _automatic_route(call, request, Precision[request.precision], report, passed_over)
+    return _automatic_route(call, request, Precision[request.precision], report, passed_over, checking_ms)
 
 
 def _automatic_route(
-    call: Call, request: Request, precision: Precision, report: Report, passed_over: dict[str, str]
+    call: Call,
+    request: Request,
+    precision: Precision,
+    report: Report,
+    passed_over: dict[str, str],
+    checking_ms: float = 0.0,
 ) -> Route:
     if call.keys < FEWEST_KEYS_TO_QUANTISE:
         precision = Precision.exact
     # Triton's interpreter is a thousand times slower than SDPA, and slow to time.
     backends = [backend for backend in BACKENDS.values() if not (backend.needs_gpu and interpreted(call.device))]
-    route = _fastest([b for b in backends if _qualifies(b, call, precision)], call, request, report, passed_over)
+    qualified = [backend for backend in backends if _qualifies(backend, call, precision)]
+    route = _fastest(qualified, call, request, report, passed_over, checking_ms)
     assert route is not None  # torch's last resort is always admitted.
     return route
 
@@ -140,7 +146,12 @@ def _qualifies(backend: Backend, call: Call, precision: Precision) -> bool:
 
 
 def _fastest(
-    backends: list[Backend], call: Call, request: Request, report: Report, passed_over: dict[str, str]
+    backends: list[Backend],
+    call: Call,
+    request: Request,
+    report: Report,
+    passed_over: dict[str, str],
+    checking_ms: float = 0.0,
 ) -> Route | None:
     def admit(candidate: Candidate) -> bool:
         return candidate == last_resort(call) or _verdict(candidate, call) is None
@@ -148,7 +159,7 @@ def _fastest(
     candidates = [Candidate(backend, variant) for backend in backends for variant in backend.variants(call)]
     times = plan.milliseconds(candidates, call, request, admit, report)
     started = time.perf_counter()
-    first = next(filter(admit, plan.by_speed(candidates, times, call)), None)
+    first = next(filter(admit, plan.by_speed(candidates, times, call, checking_ms)), None)
     report.add_preparation(compiling=time.perf_counter() - started)
     for candidate in candidates:
         if verdict := _verdicts.get((candidate, call.device, call.features)):

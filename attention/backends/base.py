@@ -55,6 +55,7 @@ class Backend:
     automatic = True  # May `auto` pick it?
     needs_gpu = True
     sets_alarm = False
+    strikes = 1  # Crashes of uncertain cause after which it is left out.
 
     def grade(self, device: torch.device) -> Precision:
         raise NotImplementedError

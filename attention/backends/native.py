@@ -74,7 +74,9 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
         mask, causal = with_causal_triangle(mask, torch.arange(call.queries, device=q.device), call.keys), False
     if mask is not None and mask.dtype not in (torch.bool, q.dtype):
         # Narrowing must not turn the most negative finite value into minus infinity.
-        mask = torch.where(mask.isneginf(), mask, mask.clamp_min(torch.finfo(q.dtype).min)).to(q.dtype)
+        lowest = max(torch.finfo(q.dtype).min, torch.finfo(mask.dtype).min)
+        wide = mask.to(torch.promote_types(mask.dtype, q.dtype))
+        mask = torch.where(wide.isneginf(), wide, wide.clamp_min(lowest)).to(q.dtype)
     if mask is not None and (mask.shape[3] != call.keys or mask.stride(3) != 1 or mask.data_ptr() % 16):
         mask = mask.expand(*mask.shape[:3], call.keys).clone(memory_format=torch.contiguous_format)
     if call.group > 1:  # Otherwise SDPA may turn to the kernel that holds every score in memory.

@@ -13,6 +13,7 @@ from .base import HALF_DTYPES, Backend, Limits, Operands, gpu_problems, import_l
 
 class TritonKernels(Backend):
     sets_alarm = True
+    strikes = 2  # Its trial includes seconds of compiling, in which a user may well close ComfyUI.
     limits = Limits(
         layouts=("NHD", "HND"),
         head_dims=range(1, 257),

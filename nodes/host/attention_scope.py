@@ -25,6 +25,10 @@ from .scope import ModelArguments, Options, Scope, patched_clone
 from .triton_advice import advise_on_triton
 
 KEY = "sagepatch.attention"
+# What checks and the wait for the flags add to a call that torch's own kernel does not serve: Flux on an H200.
+CHECKING_MS = 0.08
+# Another override may fall back on a call without options, which must not lead back to it.
+WITHOUT_OTHERS = Override(INHERITED)
 
 
 @dataclass(frozen=True)
@@ -60,11 +64,12 @@ def with_attention(model: ModelPatcher, settings: AttentionSettings) -> ModelPat
 class AttentionScope(Scope):
     def __init__(self, settings: AttentionSettings) -> None:
         self._settings = settings
-        self._run = Run(settings.checks, allocation_recorder.paused)
+        self._run = Run(settings.checks, allocation_recorder.paused, CHECKING_MS)
         self._hooks: contextlib.ExitStack | None = None
         self._takes_image_keys: dict[nn.Module, bool] = {}  # For each model met so far.
         self._other_override = False
         self._model_calls = 0
+        self._step, self._sigmas = 0, None
 
     @contextlib.contextmanager
     def around_run(self, model: BaseModel) -> Iterator[None]:
@@ -74,11 +79,13 @@ class AttentionScope(Scope):
             self._run.finish()
             if self._run.exact_was_not_finite:
                 self._run.report.add_note(_dtype_failure(model))
+            if not self._run.report.calls:
+                self._run.report.add_note(self._why_no_calls())
         except Exception as error:
             self._run.remember_crash(error)
             raise
         finally:
-            if self._model_calls:
+            if self._model_calls and (self._run.report.calls or self._run.report.notes):
                 self._publish()
 
     def around_model_call(self, arguments: ModelArguments, proceed: Callable[[], Tensor]) -> Tensor:
@@ -86,9 +93,12 @@ class AttentionScope(Scope):
         self._meet(arguments.model.diffusion_model)
         self._install(arguments.options)
         request = self._settings.request if self._in_range(arguments) else self._settings.request.as_exact()
-        call = ModelCall(self._run, request, self._settings.exact_blocks, self._image_keys(arguments))
+        if (sigmas := arguments.options.get("sigmas")) is not self._sigmas:  # Reading them would wait for the GPU.
+            self._step, self._sigmas = self._step + 1, sigmas
+        call = ModelCall(self._run, request, self._settings.exact_blocks, self._image_keys(arguments), self._step)
+        call.repeatable = "ar_state" not in arguments.options  # Causal Wan appends to its key cache at each call.
         with call.as_current():
-            outer, running.override = running.override, arguments.options[OVERRIDE]
+            outer, running.override = running.override, WITHOUT_OTHERS
             try:
                 output = call.guarded(proceed)
             finally:
@@ -127,15 +137,16 @@ class AttentionScope(Scope):
             return frozenset()
         return frozenset({image.shape[-2]})
 
+    def _why_no_calls(self) -> str:
+        if self._other_override:
+            return "Another node's attention override took every call. Bypass that node to use SagePatch."
+        return (
+            "This model does not use ComfyUI's attention hook. Start ComfyUI with --use-sage-attention, "
+            "which reaches most such models."
+        )
+
     def _publish(self) -> None:
         report = self._run.report
-        if not report.calls:
-            report.add_note(
-                "Another node's attention override took every call. Bypass that node to use SagePatch."
-                if self._other_override
-                else "This model does not use ComfyUI's attention hook. Start ComfyUI with --use-sage-attention, "
-                "which reaches most such models."
-            )
         needs_attention = bool(report.redone) or not report.calls or self._run.exact_was_not_finite
         notices.publish("attention", report.as_text(), report.as_data(), needs_attention)
 

@@ -23,6 +23,7 @@ from . import attention_scope, compile_scope, early_start, guard_scope, notices
 from .attention_scope import AttentionScope, AttentionSettings
 from .hook import OVERRIDE, Attention, running
 from .scope import Options, Scope, wrappers_for
+from .triton_advice import advise_on_triton
 
 HOST_FUNCTIONS = ("optimized_attention", "optimized_attention_masked")
 
@@ -38,7 +39,7 @@ def take_over() -> None:
         notices.say_once("--use-sage-attention now uses the fastest kernel on your GPU, and checks it.", logging.INFO)
     except LibraryError as error:
         reason = str(error).rpartition("; ")[0]
-        notices.say_once(f"{reason}, so --use-sage-attention uses SagePatch's own kernels. No action is needed.")
+        notices.say_once(f"{reason}, so --use-sage-attention uses SagePatch's own kernels where they run.")
     _patch_every_run(AttentionSettings(_request()))
     _reach_calls_without_options()
 
@@ -68,13 +69,44 @@ def _patch_every_run(settings: AttentionSettings) -> None:
 
         own_nodes = model.wrappers.get(WrappersMP.APPLY_MODEL, {})
         if attention_scope.KEY not in own_nodes:
+            advise_on_triton(settings.request, model.load_device, model.model.get_dtype_inference())
             add(attention_scope.KEY, functools.partial(AttentionScope, settings))
+        _keep_control_patches_exact(model_options.get("transformer_options", {}))
         guarded = guard_scope.KEY in own_nodes or compile_scope.KEY in own_nodes
         if PerformanceFeature.Fp16Accumulation in args.fast and not guarded:
             add(guard_scope.KEY, functools.partial(guard_scope.GuardScope, "auto"))
         return prepare(model, conds, model_options, *rest, **named)
 
     comfy.sampler_helpers.prepare_model_patcher = prepare_with_sagepatch
+
+
+class _OutsideTheModel:
+    """A ControlNet that runs as a patch. Its attention calls have no options, and must not pass for the model's."""
+
+    def __init__(self, patch: Any) -> None:
+        self._patch = patch
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        override, running.override = running.override, None
+        try:
+            return self._patch(*arguments, **named)
+        finally:
+            running.override = override
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_patch"), name)
+
+    def to(self, *arguments: Any) -> "_OutsideTheModel":
+        return _OutsideTheModel(self._patch.to(*arguments)) if hasattr(self._patch, "to") else self
+
+
+def _keep_control_patches_exact(options: Options) -> None:
+    """The options are this run's own copy."""
+    if patches := options.get("patches"):
+        options["patches"] = {
+            place: [_OutsideTheModel(patch) if hasattr(patch, "model_patch") else patch for patch in in_place]
+            for place, in_place in patches.items()
+        }
 
 
 def _reach_calls_without_options() -> None:

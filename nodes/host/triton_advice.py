@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from ...attention.backends import BACKENDS
+from ...attention.crashes import earlier_crash
 from ...attention.errors import BackendUnavailableError
 from ...attention.request import Request
 from ...attention.selection import try_out
@@ -17,11 +18,14 @@ OWN_KERNEL = "triton_int8"
 
 def advise_on_triton(request: Request, device: torch.device, dtype: torch.dtype) -> None:
     wants_triton = request.precision != "exact" and request.backend.startswith(("auto", "triton", "sage"))
-    if not wants_triton or BACKENDS[OWN_KERNEL].device_problems(device):
+    backend = BACKENDS[OWN_KERNEL]
+    if not wants_triton or backend.device_problems(device):
         return
     try:
         try_out(Request(OWN_KERNEL), device, dtype)
     except BackendUnavailableError:
+        if not backend.problems(device) and earlier_crash(backend, device):  # The report names the cure for that.
+            return
         command = f'run "{sys.executable}" "{PACK / "__init__.py"}" install'
         cure = f"double-click {PACK / 'install.bat'}" if sys.platform == "win32" else command
         notices.say_once(

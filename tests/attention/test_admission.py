@@ -4,10 +4,13 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from sagepatch.attention import BackendUnavailableError, attend, crashes, recording, selection
+from sagepatch.attention.backends import BACKENDS
 from sagepatch.attention.run import Run
 from support import planted as faults
 from support.planted import Planted
@@ -33,7 +36,17 @@ class LseInBase2(Planted):
         return out, None if lse is None else lse * 1.4427
 
 
+class DropsTheMask(Planted):
+    def run(self, operands, call, variant):
+        return super().run(operands, faults.replace(call, mask=None), variant)
+
+
+def off_over_many_tiles(out, call, number):
+    return out * 1.13 if call.keys > 128 else out
+
+
 BROKEN = {
+    "13% off over many tiles": (lambda: Planted(fault=off_over_many_tiles, faulty_in_trial=True), "13% off at 333"),
     "noise": (lambda: Planted(fault=faults.noise, faulty_in_trial=True), "% off at 77 keys"),
     "nan": (lambda: Planted(fault=faults.nan, faulty_in_trial=True), "not finite"),
     "raises": (lambda: Planted(fault=faults.raising, faulty_in_trial=True), "no kernel image"),
@@ -60,6 +73,23 @@ def test_a_wrong_lse_bars_only_calls_that_want_it(plant):
         attend(*qkv(), backend="planted", return_lse=True)
         attend(*qkv(), backend="planted")
     assert report.calls_by_backend() == {"native": 1, "planted": 1} and "its LSE was wrong" in report.as_text()
+
+
+def test_a_dropped_mask_bars_only_calls_that_have_one(plant):
+    plant(DropsTheMask())
+    with recording(checks=False) as report:
+        attend(*qkv(), backend="planted")
+        attend(*qkv(), backend="planted", mask=torch.arange(150, device=DEVICE) < 100)
+    assert report.calls_by_backend() == {"planted": 1, "native": 1} and "in its trial" in report.as_text()
+
+
+def test_our_own_kernels_survive_one_closed_window(fresh_cache, monkeypatch):
+    backend = BACKENDS["triton_int8"]
+    for process in (1, 2):
+        assert crashes.earlier_crash(backend, DEVICE) is None
+        monkeypatch.setattr(crashes, "os", SimpleNamespace(getpid=lambda process=process: process))
+        crashes.suspect(backend, DEVICE, "the process ended during its trial")
+    assert "the process ended" in crashes.earlier_crash(backend, DEVICE)
 
 
 CRASH = """

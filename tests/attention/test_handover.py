@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sagepatch.attention import attend, handover
+from sagepatch.attention import attend, checking, handover, recording
 from support import planted as faults
 from support.planted import Planted
 from support.tensors import error, qkv, served_by
@@ -47,3 +47,23 @@ def test_a_kernel_that_hides_bad_input_does_not_get_away_with_it(plant, only_nat
     q, k, v = qkv()
     v[0, 3, 0, 0] = torch.nan
     assert attend(q, k, v, backend="planted").isnan().any()
+
+
+def test_a_right_causal_result_passes_its_check(plant, only_native):
+    plant(Planted())
+    with recording() as report:
+        attend(*qkv(200, 200), backend="planted", causal=True)
+    assert report.checked_calls == 1 and not report.redone
+
+
+def test_later_checks_look_at_other_rows_and_always_at_the_last():
+    first, later = (set(checking.sampled_rows(4608, turn)) for turn in (0, 19))
+    assert first & later == set(range(4600, 4608))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_mask_of_another_dtype(dtype):
+    q, k, v = qkv()
+    mask = torch.zeros(150, dtype=dtype, device=q.device)
+    mask[:70] = torch.finfo(dtype).min
+    assert error(attend(q, k, v, mask=mask, backend="native"), q, k[:, 70:], v[:, 70:]) < 0.01

@@ -8,7 +8,7 @@ import torch
 from sagepatch.attention import attend, plan, recording, selection
 from sagepatch.attention.backends.base import Candidate
 from sagepatch.attention.call import Call
-from support.planted import Planted, slow_down_native
+from support.planted import Planted, out_of_memory, raising, slow_down_native
 from support.tensors import qkv
 
 pytestmark = pytest.mark.usefixtures("only_native")
@@ -77,6 +77,17 @@ def test_a_damaged_plan_is_rebuilt(field, fresh_cache, damage):
     selection.forget()
     assert choice() == ("balanced", True)
     assert json.loads(path.read_text())["milliseconds"].keys() == entry["milliseconds"].keys()
+
+
+@pytest.mark.parametrize(("fault", "in_trial"), [(raising, True), (out_of_memory, False)])
+def test_a_kernel_that_could_not_be_timed_gets_its_turn_once_it_is_cured(field, fault, in_trial):
+    field["balanced"].fault, field["balanced"].faulty_in_trial = fault, in_trial
+    assert choice() == ("high", True)
+    selection.forget()
+    assert choice() == ("high", not in_trial)
+    field["balanced"].fault = None
+    selection.forget()
+    assert choice() == ("balanced", True)
 
 
 def test_an_unwritable_cache_is_done_without(field, fresh_cache, caplog):

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from sagepatch.attention import attend, recording
-from sagepatch.attention.backends import BACKENDS
 from support.random_calls import check_random_call
 from support.tensors import DEVICE, error, qkv
 

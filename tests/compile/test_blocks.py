@@ -34,3 +34,8 @@ def test_a_shared_block_counts_once_and_a_plain_model_has_none():
     shared = Block()
     assert find_blocks(Block(a=nn.ModuleList([shared]), b=nn.ModuleList([shared]))) == [shared]
     assert find_blocks(Block()) == []
+
+
+def test_a_short_first_stack_stays_first():
+    model = Block(double_blocks=stack(1), single_blocks=stack(6))
+    assert find_blocks(model) == [*model.double_blocks, *model.single_blocks]

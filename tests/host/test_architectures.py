@@ -28,8 +28,13 @@ def test_matches_stock(small, name):
     sampled = fixture.sample(patched(fixture.model), **options)
     fixture.assert_matches_stock(sampled, TOLERANCE, **options)
     exact = [entry["shape"] for entry in sampled.attention["shapes"] if entry["kernel"].startswith("native")]
-    assert exact == (["1x112x257x2 float32 d128"] if name == "wan-i2v" else [])
-    assert sampled.attention["calls"]["triton_int8"] > 0 and not sampled.attention["redone"]
+    assert sampled.attention["calls"]["triton_int8"] > 0
+    if name == "hunyuan-video" and torch.cuda.is_available():
+        # Its text refiner hides whole rows with the most negative float. There we agree with SDPA on the CPU but
+        # not on a GPU, so the check hands those layers to torch.
+        assert exact == ["1x20x20x2 float32 d128 full-mask-float32"]
+    else:
+        assert exact == (["1x112x257x2 float32 d128"] if name == "wan-i2v" else []) and not sampled.attention["redone"]
     assert any("mask" in entry["shape"] for entry in sampled.attention["shapes"]) == (
         "attention_mask" in options["conditions"]
     )

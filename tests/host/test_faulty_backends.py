@@ -5,10 +5,13 @@ import pytest
 import torch
 from comfy_extras.nodes_easycache import EasyCacheNode
 
-from sagepatch.attention import NonFiniteError
+from sagepatch.attention import NonFiniteError, crashes, selection
+from sagepatch.attention.run import current_model_call
+from sagepatch.nodes.host import attention_scope
 from support import planted as faults
-from support.host import compiled, listening, patched, ran_compiled, with_override
+from support.host import compiled, listening, patched, ran_compiled, with_controlnet, with_override
 from support.planted import Planted
+from support.tensors import DEVICE
 
 CALLS_A_STEP, TOLERANCE = 6, 1e-4
 STEP_3 = 2 * CALLS_A_STEP + 3  # The compiled block's comparison with eager makes two more calls.
@@ -81,17 +84,18 @@ def test_a_step_cache_never_keeps_a_damaged_result(wan, plant, cache_first):
     assert sampled.error_against(expected) < TOLERANCE < expected.error_against(wan.sample(steps=10)) / 3
 
 
-def test_a_cache_inside_the_model_that_keeps_the_damage_is_an_error(wan, plant):
-    plant(Planted(fault=faults.nan))
+@pytest.mark.parametrize("first_cached", [0, 1])
+def test_a_cache_inside_the_model_that_keeps_the_damage_is_an_error(wan, plant, first_cached):
+    plant(Planted(fault=faults.from_call(3, faults.nan)))
     model, kept = patched(wan.model, "planted"), {}
-    for block in range(3):
+    for block in range(first_cached, 3):
 
         def once(arguments, extra, block=block):
             return kept.get(block) or kept.setdefault(block, extra["original_block"](arguments))
 
         model.set_model_patch_replace(once, "dit", "double_block", block)
     with pytest.raises(NonFiniteError, match="remove the caching node"):
-        wan.sample(model)
+        wan.sample(model, steps=1)
 
 
 @pytest.mark.parametrize("backend", ["planted", "triton_int8", "native"])
@@ -122,3 +126,84 @@ def test_one_off_work_pauses_the_hosts_allocation_recorder(wan, plant, graphs, m
     graphs.backend = lambda graph: depths.append(("compiling", len(depth))) or graph.forward
     wan.sample(compiled(patched(wan.model, "planted")))
     assert depths == [("compiling", 1)] + [1] * 4 + [0] * 10 and not depth
+
+
+def test_nan_in_an_early_layer_does_not_use_up_the_first_check_of_later_ones(wan, plant):
+    def fault(out, call, number):
+        if call.keys == 20:
+            return faults.noise(out, call, number)
+        return out * torch.nan if current_model_call().block == 0 else out
+
+    plant(Planted(fault=fault))
+    wan.assert_matches_stock(wan.sample(patched(wan.model, "planted")), TOLERANCE)
+
+
+def test_both_halves_of_guidance_are_checked_in_the_first_step(wan, plant):
+    apart, halves = wan.model.clone(), []
+
+    def one_by_one(apply_model, arguments):
+        def half(index):
+            halves.append(index)
+            conditions = {name: x[index, None] if torch.is_tensor(x) else x for name, x in arguments["c"].items()}
+            return apply_model(arguments["input"][index, None], arguments["timestep"][index, None], **conditions)
+
+        return torch.cat([half(0), half(1)])
+
+    apart.set_model_unet_function_wrapper(one_by_one)
+    plant(Planted(fault=lambda out, call, number: faults.noise(out, call, number) if halves[-1] else out))
+    wan.assert_matches_stock(wan.sample(patched(apart, "planted"), cfg=4.0), TOLERANCE, cfg=4.0)
+
+
+def test_a_repeat_starts_from_untouched_inputs(wan, plant, monkeypatch):
+    network = type(wan.model.model.diffusion_model)
+    forward = network.forward_orig
+    monkeypatch.setattr(network, "forward_orig", lambda self, x, t, text, **k: forward(self, x, t, text.mul_(2), **k))
+    plant(Planted(fault=faults.nan))
+    wan.assert_matches_stock(wan.sample(patched(wan.model, "planted"), steps=1), TOLERANCE, steps=1)
+
+
+def test_a_repeat_keeps_its_controlnet(small, plant, monkeypatch):
+    unet = small("sd15")
+    monkeypatch.setattr(attention_scope, "_guard_inside_caches", lambda executor, *a, **k: executor(*a, **k))
+    plant(Planted(fault=faults.nan))
+    options = {"conditions": with_controlnet(unet), "steps": 1}
+    sampled = unet.sample(patched(unet.model, "planted"), **options)
+    assert sampled.attention["repeated_model_calls"] == 1
+    assert sampled.error_against(unet.sample(**options)) < TOLERANCE < sampled.error_against(unet.sample(steps=1)) / 3
+
+
+def test_a_model_with_a_key_cache_is_never_repeated(wan, plant):
+    plant(Planted(fault=faults.nan))
+    model = patched(wan.model, "planted")
+    model.model_options["transformer_options"]["ar_state"] = {}
+    sampled = wan.sample(model)
+    wan.assert_matches_stock(sampled, TOLERANCE)
+    assert sampled.attention["repeated_model_calls"] == 0 and sampled.attention["redone"]
+
+
+@pytest.mark.parametrize("backend", ["planted", "auto"], ids=["while sampling", "while measuring"])
+def test_a_kernel_that_lost_the_gpu_is_left_out_at_the_next_start(wan, plant, backend):
+    def lose_the_gpu(out, call, number):
+        raise RuntimeError("CUDA error: unspecified launch failure")
+
+    planted = plant(Planted(fault=lose_the_gpu, grade="exact"))
+    with listening() as records, pytest.raises(RuntimeError, match="launch failure"):
+        wan.sample(patched(wan.model, backend))
+    assert "GPU" in crashes.earlier_crash(planted, DEVICE) and not any("hook" in r.getMessage() for r in records)
+    selection.forget()
+    assert wan.sample(patched(wan.model, "auto")).attention["calls"] == {"native": 12}
+
+
+def test_a_kernel_must_gain_more_than_checking_it_costs(wan, plant, monkeypatch):
+    plant(Planted())
+    faults.slow_down_native(monkeypatch, 0.02)
+    model, sizes = patched(wan.model, "auto"), {"latent": (16, 3, 14, 16), "text": (128, 64), "steps": 1}
+    assert list(wan.sample(model, **sizes).attention["calls"]) == ["planted"]
+    monkeypatch.setattr(attention_scope, "CHECKING_MS", 200.0)
+    assert list(wan.sample(model, **sizes).attention["calls"]) == ["native"]
+
+
+def test_a_model_that_asks_for_precision_gets_it_while_sampling(wan, plant):
+    planted = plant(Planted())
+    asking = with_override(wan.model, lambda attention, *a, **k: attention(*a, **k, low_precision_attention=False))
+    assert wan.sample(patched(asking, "planted")).attention["calls"] == {"native": 12} and not planted.handed
