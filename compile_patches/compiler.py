@@ -24,6 +24,10 @@ class Host(Observer):
         """Must this layer's weights be fetched, patched or converted at each call?"""
         return False
 
+    def objection(self, block: nn.Module, kwargs: dict[str, Any]) -> str | None:
+        """Why this call of the block must run uncompiled."""
+        return None
+
     def simplify(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """Equivalent arguments that differ less from block to block."""
         return args, kwargs
@@ -41,6 +45,7 @@ class CompiledModel:
         layers = [[m for m in block.modules() if getattr(m, "weight", None) is not None] for block in blocks]
         # All layers of a sort or none, so that graphs do not depend on which weights happen to be loaded.
         hidden_sorts = {_sort(layer) for in_block in layers for layer in in_block if host.manages(layer)}
+        self.hides_norms = bool(hidden_sorts - {"linear"})
         for block, in_block in zip(blocks, layers, strict=True):
             hidden = [layer for layer in in_block if _sort(layer) in hidden_sorts and layer is not block]
             kind = _kind_of(block, in_block, options)
@@ -68,7 +73,10 @@ class CompiledModel:
     def _call(
         self, kind: BlockKind, block: nn.Module, forward: Forward, hidden: list[Forward], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if torch.compiler.is_compiling():  # Another compile node is tracing the whole model.
+        if torch.compiler.is_dynamo_compiling():  # Another compile node is tracing the whole model.
+            return forward(*args, **kwargs)
+        if objection := self._host.objection(block, kwargs):
+            self._host.count_uncompiled(kind.name, objection)
             return forward(*args, **kwargs)
         args, kwargs = self._host.simplify(block, args, kwargs)
         first_of_run = kind not in self._called

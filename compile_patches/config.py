@@ -26,6 +26,8 @@ SAFE: Settings = {
     (INDUCTOR, "deterministic"): True,
     # Otherwise two sizes that happen to be equal are taken for one, and part again at the cost of a graph.
     ("torch.fx.experimental._config", "use_duck_shape"): False,
+    # Otherwise a hook that another node puts on one block's layer is ignored.
+    (DYNAMO, "skip_nnmodule_hook_guards"): False,
     (DYNAMO, "recompile_limit"): 32,
     (DYNAMO, "accumulated_recompile_limit"): 512,
     # We fall back ourselves, so that the user is told.

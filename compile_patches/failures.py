@@ -7,7 +7,7 @@ def compiler_failure(error: Exception) -> str | None:
 
     text = f"{type(error).__name__} {error}"
     if "RecompileLimit" in text:
-        return "it reached the limit of recompiles; set `shapes` to `auto`, or bypass nodes that patch single blocks"
+        return "it reached the limit of recompiles; set `shapes` to `auto`, or restart ComfyUI with fewer patches"
     if not isinstance(error, exc.TorchDynamoException):
         return None
     if "InvalidCxxCompiler" in text or "is not found" in text:

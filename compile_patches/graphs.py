@@ -42,6 +42,12 @@ class Observer:
     def __init__(self, report: CompileReport, cache: CompileCache) -> None:
         self.report, self.cache = report, cache
 
+    def count_uncompiled(self, kind: str, cause: str) -> None:
+        self.report.eager_calls += 1
+        if kind not in self.report.fallbacks:
+            self.report.fallbacks[kind] = cause
+            self.fell_back(f"{kind} runs uncompiled, with the same result: {cause}.")
+
     def irregular(self) -> contextlib.AbstractContextManager[object]:
         """Surrounds a call that may compile and compare, and so allocates as no other step does."""
         return contextlib.nullcontext()
@@ -88,6 +94,16 @@ def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
 
+class _UnforeseenGraph(BaseException):
+    """Leaves the compiler before anything has run, so that the inputs can be kept for the comparison."""
+
+
+def _tracing_from_the_start(code: types.CodeType) -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().f_code is code
+
+
 class BlockKind:
     """Blocks of one class and one set of weight shapes.
 
@@ -99,30 +115,30 @@ class BlockKind:
         self._fallback: str | None = None
         self._unchecked = False
         self._shapes_seen: dict[Shapes, None] = {}
+        self._code = _entry.__code__.replace(co_name=unique_name)
         self._compiled = torch.compile(
-            types.FunctionType(_entry.__code__.replace(co_name=unique_name), globals()),
+            types.FunctionType(self._code, globals()),
             backend=_inductor,
             dynamic={"auto": None, "static": False, "dynamic": True}[options.shapes],
             fullgraph=options.fullgraph,
         )
 
     def call(self, call: BlockCall, first_of_run: bool, observer: Observer) -> Any:
-        if self._fallback is None:
-            shapes = call.shapes()
-            # A graph that appears at any other time is compared at the next call, when the inputs can be kept.
-            may_compile = first_of_run or self._unchecked or shapes not in self._shapes_seen
-            with observer.irregular() if may_compile else contextlib.nullcontext():
-                output, self._fallback = self._try_compiled(call, shapes, may_compile, observer)
-        else:
+        if cause := self._fallback:
             output = call.eagerly()
-        report = observer.report
-        if self._fallback is None:
-            report.compiled_calls += 1
-            return output
-        report.eager_calls += 1
-        if self.name not in report.fallbacks:
-            report.fallbacks[self.name] = self._fallback
-            observer.fell_back(f"{self.name} runs uncompiled, with the same result: {self._fallback}.")
+        else:
+            shapes = call.shapes()
+            may_compile = first_of_run or self._unchecked or shapes not in self._shapes_seen
+            try:
+                with observer.irregular() if may_compile else contextlib.nullcontext():
+                    output, cause = self._try_compiled(call, shapes, may_compile, observer)
+            except _UnforeseenGraph:
+                return self.call(call, True, observer)
+        if cause is None:
+            observer.report.compiled_calls += 1
+        else:
+            self._fallback = cause
+            observer.count_uncompiled(self.name, cause)
         return output
 
     def _try_compiled(
@@ -132,7 +148,7 @@ class BlockKind:
         kept = call.copy() if may_compile else None
         rehearsal = observer.rehearsal() if may_compile else contextlib.nullcontext()
         try:
-            output = self._run_compiled(call, shapes, observer)
+            output = self._run_compiled(call, shapes, may_compile, observer)
         except Exception as error:
             cause = compiler_failure(error)
             if cause is None and (kept is None or isinstance(error, torch.OutOfMemoryError)):
@@ -151,11 +167,14 @@ class BlockKind:
                 return expected, f"its compiled result {difference}; a newer torch may cure that"
         return output, None
 
-    def _run_compiled(self, call: BlockCall, shapes: Shapes, observer: Observer) -> Any:
+    def _run_compiled(self, call: BlockCall, shapes: Shapes, may_compile: bool, observer: Observer) -> Any:
         report, started, new_graphs = observer.report, time.perf_counter(), 0
 
         def on_new_graph() -> None:
             nonlocal new_graphs
+            # After a graph break the inputs may have changed already. Such a graph is compared at the next call.
+            if not may_compile and _tracing_from_the_start(self._code):
+                raise _UnforeseenGraph
             if not new_graphs:
                 report.reasons.append(self._reason(shapes))
                 observer.compiling(self, report.reasons[-1])

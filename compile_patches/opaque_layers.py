@@ -47,7 +47,7 @@ def stand_in(layer: nn.Module, place: int) -> Forward:
     outside_graph = torch.compiler.disable(forward)
 
     def opaque_forward(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or not torch.compiler.is_compiling():
+        if args or kwargs or not torch.compiler.is_dynamo_compiling():
             return outside_graph(x, *args, **kwargs)
         return _opaque_layer(x, place, x.shape[-1] if width is None else width)
 

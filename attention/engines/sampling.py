@@ -24,5 +24,5 @@ def sampling(model: nn.Module) -> Iterator[Report]:
 
 def _count_from_the_start(*_: object) -> None:
     # Where the hook itself is compiled the count runs on, so each call is new and is checked.
-    if not torch.compiler.is_compiling() and (call := current_model_call()) is not None:
+    if not torch.compiler.is_dynamo_compiling() and (call := current_model_call()) is not None:
         call.enter_block(NO_BLOCK)

@@ -152,7 +152,7 @@ class AttentionScope(Scope):
 
 
 def _guard_inside_caches(executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or (call := current_model_call()) is None:
+    if torch.compiler.is_dynamo_compiling() or (call := current_model_call()) is None:
         return executor(*args, **kwargs)
     return call.guarded(lambda: executor(*copied(args), **{name: copied(value) for name, value in kwargs.items()}))
 

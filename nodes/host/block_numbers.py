@@ -40,7 +40,7 @@ def numbered(blocks: Sequence[nn.Module]) -> Iterator[None]:
 
 def _entering(number: int) -> Callable[..., None]:
     def hook(*_: object) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             running.traced_block = number
             return
         running.traced_block = NO_BLOCK

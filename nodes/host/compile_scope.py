@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ from ...compile_patches.cache import cache_in
 from ...compile_patches.compiler import Arguments, CompiledModel, Host
 from ...compile_patches.config import mode_refusal
 from ...compile_patches.graphs import BlockKind, CompileOptions, CompileReport
-from . import allocation_recorder, notices
+from . import allocation_recorder, notices, weight_paging
 from .guard_scope import GuardScope
 from .hook import OVERRIDE, Override
 from .scope import ModelArguments, Options, patched_clone
@@ -32,6 +33,7 @@ SCOPES = ("blocks", "model")
 SHAPES = ("auto", "static", "dynamic")
 PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 UNET_POSITION = ("block", "block_index", "transformer_index", "activations_shape")
+INSIDE_BLOCKS = re.compile("attn|middle_patch|mlp_patch")
 
 
 def patch_compile(model: ModelPatcher, options: CompileOptions, fp16_accumulation: str) -> ModelPatcher:
@@ -48,7 +50,7 @@ class CompileScope(GuardScope):
         super().__init__(fp16_accumulation)
         self._options = options
         self._report = CompileReport()
-        self._models: dict[nn.Module, CompiledModel] = {}
+        self._models: dict[nn.Module, tuple[CompiledModel, ComfyHost]] = {}
 
     @contextlib.contextmanager
     def around_run(self, model: BaseModel) -> Iterator[None]:
@@ -65,11 +67,13 @@ class CompileScope(GuardScope):
         model = getattr(model, "_orig_mod", model)  # Another compile node may have swapped in its wrapper.
         if model not in self._models:
             host = ComfyHost(self._report, arguments.sigma.device)
-            self._models[model] = compiled = CompiledModel(model, self._options, host)
-            host.kinds = compiled.kinds
+            self._models[model] = CompiledModel(model, self._options, host), host
+        compiled, host = self._models[model]
+        host.kinds, host.model, host.options = compiled.kinds, model, arguments.options
         if self.action == "auto" and self._report.check_failed:
             self.action = "disable"
-        with self._models[model].swapped_in():
+        paging = weight_paging.outside_graphs() if compiled.hides_norms else contextlib.nullcontext()
+        with compiled.swapped_in(), paging:
             return super().around_model_call(arguments, proceed)
 
 
@@ -78,6 +82,8 @@ class ComfyHost(Host):
         super().__init__(report, cache_in(cache_folder() / "c"))
         self._device = device
         self.kinds: list[BlockKind] = []
+        self.model: nn.Module | None = None
+        self.options: Options = {}  # Of the running model call.
 
     def manages(self, layer: nn.Module) -> bool:
         weight: Any = layer.weight
@@ -89,12 +95,28 @@ class ComfyHost(Host):
             or weight.dtype not in PLAIN_DTYPES
         )
 
+    def objection(self, block: nn.Module, kwargs: dict[str, Any]) -> str | None:
+        """Patches can keep state or draw random numbers, so a block that calls one cannot be run twice to check it."""
+        patches, replacements = (self.options.get(kind) or {} for kind in ("patches", "patches_replace"))
+        if block is self.model:
+            patched = any(patches.values()) or any(replacements.values())
+        else:
+            patched = any(patches[place] for place in patches if INSIDE_BLOCKS.search(place))
+            if replacements and type(block) is BasicTransformerBlock:
+                options = kwargs.get("transformer_options", {})
+                stage = options.get("block") or ()
+                places = {stage, (*stage, options.get("block_index", 0))}
+                patched |= any(places & set(replacements.get(name, ())) for name in ("attn1", "attn2"))
+        return "another node patches it from inside; no action is needed" if patched else None
+
     def simplify(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         # Wan's first block gets a transposed input, which would cost a graph of its own.
         if args and isinstance(args[0], Tensor) and args[0].ndim == 3:
             args = (args[0].contiguous(), *args[1:])
-        # A UNet block looks up its own position among the patches. With none, one graph serves every position.
-        if type(block) is BasicTransformerBlock and _unpatched(options := kwargs.get("transformer_options", {})):
+        # A UNet block looks up its own position among the patches. None is for it, so one graph serves all.
+        if type(block) is BasicTransformerBlock and _only_our_override(
+            options := kwargs.get("transformer_options", {})
+        ):
             kwargs = {**kwargs, "transformer_options": {k: v for k, v in options.items() if k not in UNET_POSITION}}
         return args, kwargs
 
@@ -113,10 +135,9 @@ class ComfyHost(Host):
         return rehearsal()
 
 
-def _unpatched(options: Options) -> bool:
+def _only_our_override(options: Options) -> bool:
     override = options.get(OVERRIDE)
-    only_ours = override is None or (isinstance(override, Override) and override.earlier is None)
-    return only_ours and not options.get("patches") and not options.get("patches_replace")
+    return override is None or (isinstance(override, Override) and override.earlier is None)
 
 
 def _as_text(report: CompileReport) -> str:

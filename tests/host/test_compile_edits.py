@@ -70,7 +70,63 @@ def test_a_unet_patch_for_one_position(small, graphs):
     assert_equals_eager(unet, compiled(unet.model), unet.model)
     edited = unet.model.clone()
     edited.set_model_attn1_replace(lambda q, k, v, options: v * 3, "output", 0)
+    sampled = unet.sample(compiled(edited))
+    assert (sampled.compile["compiled_calls"], sampled.compile["eager_calls"]) == (4, 2)
+    assert sampled.error_against(unet.sample(edited)) < TOLERANCE < sampled.error_against(unet.sample()) / 30
+
+
+def test_a_patch_between_unet_blocks_costs_no_graph_for_each(small, graphs):
+    unet = small("sd15")
+    edited = unet.model.clone()
+    edited.set_model_output_block_patch(lambda x, skip, options: (x * 1.5, skip))
     assert_equals_eager(unet, compiled(edited), edited)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("scope", ["blocks", "model"])
+def test_a_patch_inside_the_blocks_runs_once_for_each_call(flux, graphs, scope):
+    edited, calls = flux.model.clone(), []
+    edited.set_model_attn1_patch(lambda q, k, v, **_: calls.append(1) or {"v": v * len(calls)})
+    sampled, count = flux.sample(compiled(edited, scope=scope)), len(calls)
+    calls.clear()
+    assert torch.equal(sampled.latent, flux.sample(edited).latent) and len(calls) == count
+    assert "patches it from inside" in sampled.log and not graphs
+
+
+def test_the_whole_model_as_one_graph(flux, graphs):
+    sampled = flux.sample(compiled(flux.model, scope="model"))
+    assert sampled.compile["compiled_calls"] == 2 and sampled.error_against(flux.sample()) < TOLERANCE
+
+
+def test_a_hook_on_one_blocks_layer(wan, graphs):
+    plain = wan.sample(compiled(wan.model))
+    with wan.model.model.diffusion_model.blocks[1].self_attn.register_forward_hook(lambda _, __, out: out * 3):
+        sampled = wan.sample(compiled(wan.model))
+        assert ran_compiled(sampled) and sampled.error_against(wan.sample()) < TOLERANCE
+    assert sampled.error_against(plain) > 30 * TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["wan", "z-image"])
+def test_paged_weights_stay_outside_the_graphs(graphs, monkeypatch, name):
+    """Stands in for dynamic VRAM, which needs a GPU."""
+    fixture, traced = Fixture(name), []
+    expected = fixture.sample()
+
+    def pager(layer, x, **_):
+        if layer.weight is not None:
+            traced.append(torch.compiler.is_dynamo_compiling())
+        return layer.weight, getattr(layer, "bias", None), None
+
+    for layer in fixture.model.model.diffusion_model.modules():
+        if hasattr(layer, "comfy_cast_weights"):
+            layer.comfy_cast_weights = True
+            if layer.weight is not None:
+                layer._v = object()
+    monkeypatch.setattr(comfy.ops, "cast_bias_weight", pager)
+    monkeypatch.setattr(comfy.model_management, "load_models_gpu", lambda *_, **__: None)
+    sampled = fixture.sample(compiled(fixture.model, fullgraph=name == "wan"))
+    assert ran_compiled(sampled) and sampled.error_against(expected) < TOLERANCE
+    assert traced and not any(traced) and comfy.ops.cast_bias_weight is pager
 
 
 def test_a_controlnet(small, graphs):

@@ -17,7 +17,7 @@ def assert_fell_back(fixture, model, words, expected=None):
     assert "runs uncompiled" not in fixture.sample(model).log
 
 
-@pytest.mark.parametrize(("factor", "words"), [(1.5, "is 50% off"), (torch.nan, "holds NaN")])
+@pytest.mark.parametrize(("factor", "words"), [(1.05, "is 5% off"), (torch.nan, "holds NaN")])
 def test_a_miscompiled_block(wan, graphs, factor, words):
     graphs.backend = lambda graph: lambda *inputs: [x * factor for x in graph(*inputs)]
     assert_fell_back(wan, compiled(wan.model), words)
@@ -27,6 +27,14 @@ def test_a_miscompiled_block_that_writes_to_its_inputs(flux, graphs):
     graphs.backend = lambda graph: lambda *inputs: [x.mul_(2) for x in graph(*inputs)]
     sampled = flux.sample(compiled(flux.model))
     assert torch.equal(sampled.latent, flux.sample().latent) and sampled.compile["compiled_calls"] == 0
+
+
+def test_a_miscompiled_graph_that_appears_in_mid_run(wan, graphs):
+    graphs.backend = lambda graph: graph if len(graphs) == 1 else lambda *inputs: [x * 1.5 for x in graph(*inputs)]
+    with wan.model.model.diffusion_model.blocks[1].self_attn.register_forward_hook(lambda _, __, out: out * 3):
+        sampled = wan.sample(compiled(wan.model))
+        assert sampled.error_against(wan.sample()) < 1e-4
+    assert sampled.compile["compiled_calls"] == 1 and "is 50% off" in sampled.log
 
 
 def test_a_compiler_error(wan, graphs):

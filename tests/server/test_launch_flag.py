@@ -1,7 +1,6 @@
 """--use-sage-attention --fast, with a `sageattention` that fails to import."""
 
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,18 +8,11 @@ import torch
 from sagepatch.cli.errors import CommandError
 from sagepatch.cli.server import Server
 from sagepatch.cli.workflows import attention_node, compile_node, sampling_workflow
-from support.checkpoints import IN_FP16, STOCK_COMPILE, from_file, write_overflowing_flux
+from support.checkpoints import IN_FP16, STOCK_COMPILE, add_small_models, from_file, write_overflowing_flux
 
 FLAGS = ["--use-sage-attention", "--fast", *([] if torch.cuda.is_available() else ["--cpu"])]
 EXACT = attention_node(backend="native")
 # Adds the tests' architectures, of which one never reaches the host's hook.
-MODELS_PACK = f"""
-import runpy
-from sagepatch.cli.instruments.random_models import ARCHITECTURES
-
-ARCHITECTURES.update(runpy.run_path({str(Path(__file__).parents[1] / "support" / "architectures.py")!r})["SMALL"])
-NODE_CLASS_MAPPINGS = {{}}
-"""
 LOOKING_PACK = """
 import logging
 NODE_CLASS_MAPPINGS = {}
@@ -42,7 +34,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     write_overflowing_flux(folder)
     server = Server(folder, FLAGS, {**broken_sage(folder), "SAGEPATCH_LAUNCH_FLAG": "triton_int8"})
-    (folder / "custom_nodes" / "models.py").write_text(MODELS_PACK)
+    add_small_models(server)
     (folder / "custom_nodes" / "looking.py").write_text(LOOKING_PACK)
     with server:
         yield server

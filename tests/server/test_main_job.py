@@ -9,7 +9,7 @@ from sagepatch.cli import main
 from sagepatch.cli.errors import CommandError
 from sagepatch.cli.server import Server, device_flags
 from sagepatch.cli.workflows import attention_node, compile_node, sampling_workflow, trial_attention_node
-from support.checkpoints import from_file, write_small_models
+from support.checkpoints import add_small_models, from_file, write_small_models
 
 TOLERANCE = 0.004
 OURS = attention_node(backend="triton_int8")
@@ -85,3 +85,13 @@ def test_defaults_under_dynamic_vram_and_the_same_bits_after_a_restart(tmp_path)
     assert "prepared for dynamic VRAM" in stock.log and zeroed.error_against(stock) > 0.045
     assert all(torch.equal(run.latent, runs[0].latent) and run.compile["eager_calls"] == 0 for run in runs)
     assert runs[0].error_against(stock) < 0.015 and runs[2].attention["measuring_seconds"] == 0
+
+
+@pytest.mark.gpu
+def test_blocks_that_fetch_their_own_weights_under_dynamic_vram(tmp_path):
+    server = Server(tmp_path)
+    add_small_models(server)
+    with server:
+        stock, ours = (server.run(sampling_workflow("z-image", patches)) for patches in ([], [compile_node()]))
+    assert "prepared for dynamic VRAM" in stock.log and ours.error_against(stock) < 0.015
+    assert ours.compile["compiled_calls"] and not ours.compile["eager_calls"], ours.log

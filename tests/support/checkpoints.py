@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
@@ -13,6 +14,13 @@ from .host import SMALL, random_models
 OVERFLOW = replace(SMALL["flux"], config={**SMALL["flux"].config, "depth": 1, "depth_single_blocks": 1})
 IN_FP16 = ("ModelComputeDtype", {"dtype": "fp16"})
 STOCK_COMPILE = ("TorchCompileModel", {"backend": "inductor"})
+MODELS_PACK = f"""
+import runpy
+from sagepatch.cli.instruments.random_models import ARCHITECTURES
+
+ARCHITECTURES.update(runpy.run_path({str(Path(__file__).with_name("architectures.py"))!r})["SMALL"])
+NODE_CLASS_MAPPINGS = {{}}
+"""
 
 
 def save(folder, name, weights, **metadata):
@@ -46,3 +54,10 @@ def write_overflowing_flux(folder):
 def from_file(name, patches=(), **options):
     loader = ("UNETLoader", {"unet_name": f"{name}.safetensors", "weight_dtype": "default"})
     return sampling_workflow("small-flux" if "overflow" in name else name, patches, loader=loader, **options)
+
+
+def add_small_models(server):
+    """Lets its random-model loader make every small architecture."""
+    (server.folder / "small_models").mkdir()
+    (server.folder / "small_models" / "__init__.py").write_text(MODELS_PACK)
+    server.add_pack(server.folder / "small_models")
