@@ -52,13 +52,13 @@ class CompileCache:
     def in_use(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for name, folder in ((INDUCTOR_VARIABLE, self.folder), (TRITON_VARIABLE, self.folder / "t")):
-                if self._usable and not _set_by_user(name):
+                if self._usable and not set_by_user(name):
                     stack.enter_context(_variables[name].held_at(str(folder)))
             yield
 
     def rebuild_after(self, error: BaseException) -> bool:
         """Empties the cache if the error may come from damage to it. True at most once."""
-        if self._rebuilt or not self._usable or _set_by_user(INDUCTOR_VARIABLE) or not self._may_have_caused(error):
+        if self._rebuilt or not self._usable or set_by_user(INDUCTOR_VARIABLE) or not self._may_have_caused(error):
             return False
         from torch._inductor import utils
 
@@ -94,7 +94,7 @@ def _size(folder: Path) -> int:
     return total
 
 
-def _set_by_user(name: str) -> bool:
+def set_by_user(name: str) -> bool:
     """torch writes its own default into both variables when it first compiles."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 

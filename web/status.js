@@ -8,6 +8,7 @@ const STORAGE_KEY = "SagePatch.status";
 const MOST_STATUSES = 100;
 const statuses = new Map(stored());
 const underWay = new Map(); // The progress of the running prompt.
+let latest = {}; // The last prompt that reported, and its workflow, which need not be the open one.
 
 function stored() {
   try {
@@ -46,6 +47,7 @@ export function showAll() {
 
 export function receive({ workflow, prompt, node, kind, progress, report }) {
   const key = keyOf(workflow, node, kind);
+  latest = { prompt, workflow };
   if (progress) {
     underWay.set(key, { kind, progress });
   } else {
@@ -58,14 +60,13 @@ export function receive({ workflow, prompt, node, kind, progress, report }) {
 }
 
 /** The comparison's text is the node's own output, which the host sends again when the node is cached. */
-export function receiveOutput({ node: id, output }) {
-  for (const [node, nodeId] of allNodes()) {
-    if (nodeId !== String(id) || KINDS[node.comfyClass] !== "compare" || !output?.text) continue;
-    const key = keyOf(app.rootGraph.id, id, "compare");
-    underWay.delete(key);
-    remember(key, { total: { text: output.text.join("\n") } });
-    showAll();
-  }
+export function receiveOutput({ node: id, output, prompt_id: prompt }) {
+  const workflow = prompt === latest.prompt ? latest.workflow : app.rootGraph.id;
+  const key = keyOf(workflow, id, "compare");
+  const isOpenComparison = ([node, nodeId]) => nodeId === String(id) && KINDS[node.comfyClass] === "compare";
+  if (!output?.text || !(underWay.delete(key) || [...allNodes()].some(isOpenComparison))) return;
+  remember(key, { total: { text: output.text.join("\n") } });
+  showAll();
 }
 
 export function stepDone() {

@@ -144,7 +144,10 @@ def _inductor(machine: Machine, answer: Answer, triton: Finding, caches: Caches)
     if "Cxx" in answer.reason or "is not found" in answer.reason:
         cure = f"Compiling for the CPU needs a C++ compiler:\n{CXX_COMMANDS.get(machine.system, CXX_COMMANDS['linux'])}"
     else:
-        cure = _cache_cure("inductor", caches) or _reinstall_torch(machine)
+        cure = (
+            _cache_cure("inductor", caches)
+            or "Compile Model leaves blocks uncompiled; all else works. Please report this."
+        )
     return Finding("problem", "Inductor", _detail(answer), cure)
 
 

@@ -119,21 +119,23 @@ def _sage(machine: Machine) -> Package | str:
     if too_old or cuda[0] not in catalogue.SAGE:
         return left_out.format(f"no wheel with a known hash fits torch {machine.torch} with CUDA {machine.cuda}")
     wanted, download = catalogue.SAGE[cuda[0]]
-    if (present := machine.packages.get("sageattention")) and not _sage_is_outdone(present, wanted, cuda[0]):
+    if (present := machine.packages.get("sageattention")) and not _sage_is_outdone(present, wanted, machine):
         return f"sageattention {present} is already installed, and is kept."
     return Package("sageattention", wanted, "sage", _installed(machine, "sageattention"), download, "--no-sage")
 
 
-def _sage_is_outdone(present: str, wanted: str, cuda_major: int) -> bool:
+def _sage_is_outdone(present: str, wanted: str, machine: Machine) -> bool:
     """A version 2 that the user compiled took long to build, and may be tuned for this machine."""
 
     def age(version: str) -> tuple[tuple[int, ...], int]:
         post = re.search(r"post(\d+)", version)
         return numbers(version), int(post[1]) if post else 0
 
-    if not (built_for := re.search(r"\+cu(\d+)\dtorch", present)):
+    if not (built_for := re.search(r"\+cu(\d+)\dtorch([\d.]+)(andhigher)?", present)):
         return numbers(present) < (2,)
-    return int(built_for[1]) != cuda_major or age(present) < age(wanted)
+    its_torch, ours = numbers(built_for[2])[:2], numbers(machine.torch)[:2]
+    fits = int(built_for[1]) == numbers(machine.cuda)[0] and (its_torch <= ours if built_for[3] else its_torch == ours)
+    return not fits or age(present) < age(wanted)
 
 
 def _fa3(machine: Machine) -> Package | str:

@@ -13,7 +13,7 @@ import folder_paths
 from aiohttp import web
 
 from ...attention.backends import BACKENDS
-from ...attention.errors import describe
+from ...compile_patches.cache import INDUCTOR_VARIABLE, TRITON_VARIABLE, set_by_user
 
 PACK = Path(__file__).resolve().parents[2]
 DOCTOR_SECONDS = 600
@@ -47,21 +47,24 @@ def _examine() -> dict[str, Any]:
     """In a process of its own, which a broken kernel can crash without harm."""
     python = [sys.executable, *(["-s"] if sys.flags.no_user_site else [])]
     environment = {**os.environ, "COMFYUI_DIR": str(Path(folder_paths.__file__).parent)}
+    for name in (INDUCTOR_VARIABLE, TRITON_VARIABLE):
+        if not set_by_user(name):
+            environment.pop(name, None)
     command = [*python, str(PACK / "__init__.py"), "doctor", "--json"]
     try:
         ended = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=DOCTOR_SECONDS
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        return _failure(describe(error))
+        return _failure(f"It ended with {type(error).__name__}.")
     try:
         return json.loads(ended.stdout)  # Its exit status only says whether it found a problem.
     except ValueError:
-        last_words = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return _failure(f"It ended with status {ended.returncode}. {last_words}".strip())
+        return _failure(f"It ended with status {ended.returncode}.")
 
 
 def _failure(detail: str) -> dict[str, Any]:
+    """Quotes no output, which could hold the user's name."""
     title, cure = "The doctor did not finish", "Run `python __init__.py doctor` in the pack's folder to see why."
     finding = {"level": "problem", "title": title, "detail": detail, "cure": cure}
     return {"text": f"{title}. {detail} {cure}", "findings": [finding]}

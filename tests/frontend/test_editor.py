@@ -130,8 +130,13 @@ def test_a_status_finds_its_own_node_and_workflow(editor):
 def test_a_node_opens_its_help_page(editor):
     node = editor.add("SagePatchAttention", 400, 100)
     expect(editor.status("attention")).to_be_visible()
-    editor.click_on(node)
-    editor.page.get_by_test_id("info-button").click()
+    button = editor.page.get_by_test_id("info-button")
+    for _ in range(20):  # The canvas drops a click that comes before it has drawn the new node.
+        if button.is_visible():
+            break
+        editor.click_on(node)
+        editor.page.wait_for_timeout(1000)
+    button.click()
     expect(editor.page.get_by_role("heading", name="What the node shows")).to_be_visible()
 
 

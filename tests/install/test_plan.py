@@ -108,6 +108,8 @@ def test_a_triton_that_does_not_match_is_replaced(machine, packages, replaced):
         ("1.0.6", True),
         ("2.2.0+cu130torch2.9.0andhigher.post4", True),
         ("2.2.0+cu128torch2.10.0andhigher.post6", True),
+        ("2.2.0+cu130torch2.9.1.post6", True),
+        ("2.2.0+cu130torch2.14.0.post6", False),
         (POST6, False),
         ("2.2.0+cu130torch2.10.0andhigher.post8", False),
         ("2.2.0", False),
