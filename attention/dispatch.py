@@ -66,8 +66,10 @@ def _serve_layer(call: Call, request: Request, model_call: ModelCall) -> Result:
         layer.calls += 1
         model_call.served += 1
         run.report.add_call(candidate.name, route.label, route.passed_over, route.milliseconds)
-        if request.layout not in ("auto", layout := handed_layout(candidate.backend.limits_on(call.device), request)):
-            run.report.add_note(f"{candidate.backend.name} has one layout, {layout}, and was handed that.")
+        if request.layout != "auto":
+            layout = handed_layout(candidate.backend.limits_on(call.device), request)
+            if layout != request.layout:
+                run.report.add_note(f"{candidate.backend.name} has one layout, {layout}, and was handed that.")
     return outcome
 
 

@@ -1,6 +1,8 @@
 """Runs one backend: hands it tensors that it can read safely, and returns a dense NHD result."""
 
 import contextlib
+import functools
+import math
 
 import torch
 from torch import Tensor
@@ -27,18 +29,19 @@ def run_candidate(candidate: Candidate, call: Call, request: Request) -> Result:
             raise OverflowError("one head alone passes 32-bit offsets")
 
     layout = handed_layout(limits, request)
-    q, k, v = (
-        _readable(x if layout == "NHD" else x.transpose(1, 2), limits, request.permute_fix == "always")
-        for x in (call.q, call.k, call.v)
-    )
+    q, k, v = call.q, call.k, call.v
+    if layout == "HND":
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    dense = request.permute_fix == "always"
+    q, k, v = _readable(q, limits, dense), _readable(k, limits, dense), _readable(v, limits, dense)
     # Triton launches on the current device, and Sage changes it without changing it back.
-    with torch.cuda.device(call.device) if call.q.is_cuda else contextlib.nullcontext():
+    with torch.cuda.device(q.get_device()) if q.is_cuda else contextlib.nullcontext():
         out, lse = candidate.backend.run(Operands(q, k, v, layout), call, candidate.variant)
     if layout == "HND":
         out = out.transpose(1, 2)
     if out.shape != (*call.q.shape[:3], call.v.shape[3]) or (call.wants_lse and lse is None):
         raise RuntimeError(f"it returned shape {tuple(out.shape)} and {'no' if lse is None else 'an'} LSE")
-    return _dense(out.to(call.q.dtype)), None if lse is None else _dense(lse.float())
+    return _dense(out if out.dtype == q.dtype else out.to(q.dtype)), None if lse is None else _dense(lse.float())
 
 
 def run_in_head_groups(candidate: Candidate, call: Call, request: Request, groups: int) -> Result:
@@ -64,17 +67,29 @@ def _readable(x: Tensor, limits: Limits, always_dense: bool) -> Tensor:
         return _dense(x)
     if limits.any_strides:
         return x
-    *outer, channel_stride = x.stride()
-    per_16_bytes = 16 // x.element_size()
+    reach = _reach_of_aligned_rows(x.shape, x.stride(), x.element_size())
+    return x if x.data_ptr() % 16 == 0 and reach < (math.inf if limits.offsets_64_bit else OFFSET_LIMIT) else _dense(x)
+
+
+@functools.lru_cache(1024)
+def _reach_of_aligned_rows(shape: torch.Size, strides: tuple[int, ...], element_size: int) -> float:
+    """The largest offset; infinite unless rows are dense, distinct and a multiple of 16 bytes apart."""
+    *outer, channel_stride = strides
+    per_16_bytes = 16 // element_size
     # No copy can align the rows of an odd head size, and backends that take one pad it themselves.
-    rows_aligned = x.shape[3] % per_16_bytes != 0 or not any(stride % per_16_bytes for stride in outer)
-    reach = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    safe = channel_stride == 1 and all(outer) and rows_aligned and x.data_ptr() % 16 == 0
-    return x if safe and (limits.offsets_64_bit or reach < OFFSET_LIMIT) else _dense(x)
+    rows_aligned = shape[3] % per_16_bytes != 0 or not any(stride % per_16_bytes for stride in outer)
+    if channel_stride != 1 or not all(outer) or not rows_aligned:
+        return math.inf
+    return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def _dense(x: Tensor) -> Tensor:
     """Stricter than `contiguous`, which keeps a storage offset and any stride on an axis of size 1."""
     if not x.is_contiguous() or x.storage_offset():
         return x.clone(memory_format=torch.contiguous_format)
-    return x.view(-1).view(x.shape) if 1 in x.shape else x
+    return x if x.stride() == _dense_strides(x.shape) else x.view(-1).view(x.shape)
+
+
+@functools.lru_cache(1024)
+def _dense_strides(shape: torch.Size) -> tuple[int, ...]:
+    return tuple(shape[axis + 1 :].numel() for axis in range(len(shape)))

@@ -1,5 +1,7 @@
 """`attend`, and the one custom op behind it. Dynamo sees one node; every decision is made inside."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,8 +11,7 @@ from .errors import BadInputError
 from .request import LAYOUTS, Request, check_choice, check_devices, check_tensors
 
 
-@torch.library.custom_op("sagepatch::attention", mutates_args=())
-def attention_op(
+def _attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -31,6 +32,17 @@ def attention_op(
     call = Call(q, k, v, mask, max(q.shape[3], 1) ** -0.5 if scale is None else scale, causal, return_lse)
     out, lse = serve(call, Request(backend, precision, layout, permute_fix), block)
     return out, q.new_empty(0, dtype=torch.float32) if lse is None else lse
+
+
+attention_op = torch.library.custom_op("sagepatch::attention", _attention, mutates_args=())
+_untraced_attention = torch._disable_dynamo(_attention)
+
+
+def attention(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """The op's arguments. Plain inference skips the dispatcher, whose 30 µs show on SDXL's short calls."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or type(q) is not Tensor or q.is_meta:
+        return attention_op(q, *arguments)
+    return _untraced_attention(q, *arguments)
 
 
 @attention_op.register_fake
@@ -73,7 +85,7 @@ def attend(
     check_devices(q, k, v, mask)  # One meta tensor would send the call past the op's own checks.
     if layout == "HND":
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    out, lse = attention_op(q, k, v, mask, scale, causal, return_lse, backend, precision, "auto", "auto", -1)
+    out, lse = attention(q, k, v, mask, scale, causal, return_lse, backend, precision, "auto", "auto", -1)
     if layout == "HND":
         out = out.transpose(1, 2)
     return (out, lse) if return_lse else out

@@ -147,7 +147,8 @@ def interpreted(device: torch.device) -> bool:
 
 
 def on_side_stream(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.current_stream(device).cuda_stream != 0
+    # As Triton asks: `torch.cuda.current_stream` builds an object, on every attention call.
+    return device.type == "cuda" and torch._C._cuda_getCurrentRawStream(device.index) != 0
 
 
 def nvidia_generation(device: torch.device) -> int:

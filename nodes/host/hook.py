@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...attention import op
 from ...attention.errors import BadInputError
-from ...attention.op import attention_op
 from ...attention.request import Request
 from ...attention.run import NO_BLOCK
 
@@ -66,7 +66,7 @@ class Override:
         # Exact kernels keep scores and softmax in fp32, which is what `attn_precision` asks for.
         if kwargs.get("low_precision_attention", True) is False or attn_precision == torch.float32:
             request = request.as_exact()
-        out, _ = attention_op(q, k, v, mask, kwargs.get("scale"), False, False, *request, running.traced_block)
+        out, _ = op.attention(q, k, v, mask, kwargs.get("scale"), False, False, *request, running.traced_block)
         return out.transpose(1, 2) if skip_output_reshape else out.flatten(2)
 
 
