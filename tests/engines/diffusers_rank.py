@@ -83,7 +83,7 @@ def flux(layout, compiled=False):
     model.set_attention_backend(register("triton_int8"))
     model.enable_parallelism(config=split(layout))
     if compiled:
-        model.single_transformer_blocks[0].compile(fullgraph=True, backend="aot_eager")
+        model.single_transformer_blocks[0].compile(fullgraph=True, backend="eager")
     with sampling(model) as report:
         error = distance(predict(model), stock)
         if compiled:

@@ -76,13 +76,16 @@ def test_every_layout_matches_one_process(actors, wan, layout):
     for out, report in actors.each("bare", *whole, first=ranks):
         assert report["calls"] == {"triton_int8": ring} and not report["redone"]
         assert report["shapes"][0]["shape"].endswith("lse") == (ring > 1)
-        assert worst_head_error(out, exact_shard(0, 1, *whole)) < bound("triton_int8")
+        print(f"{layout}, bare attention: {(error := worst_head_error(out, exact_shard(0, 1, *whole))):.2%}")
+        assert error < bound("triton_int8")
 
     results = actors.each("sample", first=ranks)
     for latent, report in results:
         assert report["calls"] == {"triton_int8": ring + 1} and not report["redone"]
         assert torch.equal(latent, results[0][0])
-    wan.assert_matches_stock(Sampled(results[0][0], {}, {}, ""), TOLERANCE, steps=1)
+    sampled = Sampled(results[0][0], {}, {}, "")
+    print(f"{layout}, Wan: {sampled.error_against(wan.sample(steps=1)):.2%}")
+    wan.assert_matches_stock(sampled, TOLERANCE, steps=1)
     assert all(actors.each("xfuser_is_untouched"))
 
 

@@ -49,7 +49,7 @@ def _prepare_to_fork():
         x = torch.ones(1, 1, 1, 32, dtype=dtype)
         for lse in (False, True):  # The kernel's trial.
             attention.attend(x, x, x, backend=backend, return_lse=lse)
-    torch.compile(lambda x: x + 1, backend="aot_eager")(x)
+    torch.compile(lambda x: x + 1, backend="eager")(x)
     gc.freeze()  # Otherwise each rank's collector copies every page.
     torch._C._get_accelerator = lambda: torch.device("cpu")
     torch.accelerator.device_count = lambda: 1
