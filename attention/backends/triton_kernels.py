@@ -6,9 +6,9 @@ from types import ModuleType
 import torch
 
 from ..call import Call, Result
-from ..kernels.tiles import INTERPRETED, Tiles
+from ..kernels.tiles import INTERPRETED, Tiles, multiplies_fp8
 from ..precision import Precision
-from .base import HALF_DTYPES, Backend, Limits, Operands, gpu_problems, import_library, interpreted
+from .base import HALF_DTYPES, Backend, Limits, Operands, gpu_problems, import_library, interpreted, nvidia_generation
 
 
 class TritonKernels(Backend):
@@ -45,6 +45,12 @@ class TritonKernels(Backend):
     def library(self) -> ModuleType:
         import_library("install the Triton that matches your torch (triton-windows on Windows)", "triton")
         return import_library("Triton 3.3 or newer is needed", f"{__package__.rpartition('.')[0]}.kernels.launch")
+
+    def library_problems(self, device: torch.device) -> list[str]:
+        capability = divmod(nvidia_generation(device), 10)
+        if not self.fp8 or interpreted(device) or multiplies_fp8(capability, self.library().TRITON):
+            return []
+        return ["this Triton has no FP8 product for this GPU; update torch and Triton, or choose `triton_int8`"]
 
     def build(self) -> str:
         return f"{import_library('', 'triton').__version__}{super().build()}"

@@ -46,6 +46,14 @@ def portable_tiles(capability: tuple[int, int], head_dim: int, fp8: bool, triton
         4,
     ):  # With 168 registers three programs share a core, which is 20% faster.
         return (Tiles(64, 128, 4, 2, tma=True, most_registers=168),) if fp8 else (Tiles(64, 64, 4, 2, tma=True),)
-    if fp8 and triton < (3, 6):  # The FP8 product into fp16 is known to compile from that version on.
-        return Tiles(64, 64, 4, 2), Tiles(128, 64, 8, 3)
-    return Tiles(64, 64, 4, 2), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3, half_accumulator=True)
+    offered = [Tiles(128, 64, 8, 3)]
+    if triton >= (3, 4):  # Triton 3.3 spills registers with it.
+        offered.append(Tiles(64, 64, 4, 2))
+    if not fp8 or triton >= (3, 6):  # The FP8 product into fp16 is known to compile from that version on.
+        offered.append(Tiles(128, 64, 8, 3, half_accumulator=True))
+    return tuple(offered)
+
+
+def multiplies_fp8(capability: tuple[int, int], triton: tuple[int, ...]) -> bool:
+    """For RTX 50 cards Triton 3.3 widens FP8 to fp16 first, which only loses accuracy."""
+    return capability >= (8, 9) and (capability < (12, 0) or triton >= (3, 4))

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from sagepatch.attention.kernels import launch
+from sagepatch.attention.kernels.tiles import multiplies_fp8
 
 SCRIPT = Path(__file__).parents[1] / "support" / "compile_ahead.py"
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
@@ -23,7 +24,8 @@ def compiled(*cases):
 
 @pytest.mark.parametrize("generation", SHARED_KIB)
 def test_instructions_registers_and_shared_memory(generation):
-    kernels = compiled(*([generation, fp8, 128, ""] for fp8 in (False, True) if generation >= 89 or not fp8))
+    has_fp8 = multiplies_fp8(divmod(generation, 10), launch.TRITON)
+    kernels = compiled(*([generation, fp8, 128, ""] for fp8 in {False, has_fp8}))
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[generation] * 1024, kernel
     attending = [kernel for kernel in kernels if kernel["kernel"].startswith("attend")]
