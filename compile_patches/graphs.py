@@ -78,8 +78,13 @@ class BlockCall(NamedTuple):
         return tuple(x.shape for x in tensors_in([self.args, list(self.kwargs.values())]))
 
 
-def _entry(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    return forward(*args, **kwargs)
+def _entry(function: Forward, bound: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*bound, *args, **kwargs)
+
+
+def _unbound(forward: Forward) -> tuple[Forward, tuple[Any, ...]]:
+    """Older torch guards a bound method by its identity, and would compile for each block and call."""
+    return (forward.__func__, (forward.__self__,)) if isinstance(forward, types.MethodType) else (forward, ())
 
 
 class _PerThread(threading.local):
@@ -183,7 +188,7 @@ class BlockKind:
 
         _caller.on_new_graph = on_new_graph
         try:
-            return self._compiled(call.forward, *call.args, **call.kwargs)
+            return self._compiled(*_unbound(call.forward), *call.args, **call.kwargs)
         finally:
             if new_graphs:
                 report.graphs += new_graphs

@@ -44,11 +44,12 @@ def stand_in(layer: nn.Module, place: int) -> Forward:
     width = layer.out_features if is_linear(layer) else None
     if width is None and not isinstance(layer, NORMS):  # Its output's shape is unknown, so the graph must break.
         return torch.compiler.disable(forward)
-    outside_graph = torch.compiler.disable(forward)
+    # In a list, since older torch guards each function of a closure by its identity, even an unused one.
+    outside_graph = [torch.compiler.disable(forward)]
 
     def opaque_forward(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs or not torch.compiler.is_dynamo_compiling():
-            return outside_graph(x, *args, **kwargs)
+            return outside_graph[0](x, *args, **kwargs)
         return _opaque_layer(x, place, x.shape[-1] if width is None else width)
 
     return opaque_forward

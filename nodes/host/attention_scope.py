@@ -67,7 +67,7 @@ class AttentionScope(Scope):
         self._run = Run(settings.checks, allocation_recorder.paused, CHECKING_MS)
         self._hooks: contextlib.ExitStack | None = None
         self._takes_image_keys: dict[nn.Module, bool] = {}  # For each model met so far.
-        self._other_override = False
+        self._overrides = {id(None): WITHOUT_OTHERS}  # By the other override that each leads to.
         self._model_calls = 0
         self._step, self._sigmas = 0, None
 
@@ -116,8 +116,9 @@ class AttentionScope(Scope):
 
     def _install(self, options: Options) -> None:
         # There is one slot, and a later node may have taken it.
-        options[OVERRIDE] = override = Override(INHERITED, options.get(OVERRIDE))
-        self._other_override |= override.earlier is not None
+        override = Override(INHERITED, options.get(OVERRIDE))
+        # Always the same object, which older torch guards by its identity.
+        options[OVERRIDE] = self._overrides.setdefault(id(override.earlier), override)
         # Last, so inside every step cache: a cache must never store a result that is about to be redone.
         wrappers = options.get("wrappers", {})
         inner = {**wrappers.get(WrappersMP.DIFFUSION_MODEL, {}), KEY: [_guard_inside_caches]}
@@ -138,7 +139,7 @@ class AttentionScope(Scope):
         return frozenset({image.shape[-2]})
 
     def _why_no_calls(self) -> str:
-        if self._other_override:
+        if len(self._overrides) > 1:
             return "Another node's attention override took every call. Bypass that node to use SagePatch."
         return (
             "This model does not use ComfyUI's attention hook. Start ComfyUI with --use-sage-attention, "
