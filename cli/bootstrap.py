@@ -120,7 +120,10 @@ def main(arguments: list[str]) -> int:
     if not (3, 10) <= sys.version_info[:2] <= (3, 13):
         sys.exit("SagePatch needs Python 3.10 to 3.13. Run this with one of those.")
     command, *rest = arguments
-    python, host = prepare(development=command in ("test", "lint"))
+    development = command in ("test", "lint")
+    if development and sys.version_info < (3, 11):
+        sys.exit("The tests need Python 3.11 or newer, as diffusers does. Run this with one of those.")
+    python, host = prepare(development)
     os.environ["COMFYUI_DIR"] = str(host)
     if command == "lint":
         return lint(str(python))
