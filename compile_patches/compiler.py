@@ -45,7 +45,7 @@ class CompiledModel:
         layers = [[m for m in block.modules() if getattr(m, "weight", None) is not None] for block in blocks]
         # All layers of a sort or none, so that graphs do not depend on which weights happen to be loaded.
         hidden_sorts = {_sort(layer) for in_block in layers for layer in in_block if host.manages(layer)}
-        self.hides_norms = bool(hidden_sorts - {"linear"})
+        self.hides_layers = bool(hidden_sorts)
         for block, in_block in zip(blocks, layers, strict=True):
             hidden = [layer for layer in in_block if _sort(layer) in hidden_sorts and layer is not block]
             kind = _kind_of(block, in_block, options)

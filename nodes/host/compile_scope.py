@@ -72,7 +72,7 @@ class CompileScope(GuardScope):
         host.kinds, host.model, host.options = compiled.kinds, model, arguments.options
         if self.action == "auto" and self._report.check_failed:
             self.action = "disable"
-        paging = weight_paging.outside_graphs() if compiled.hides_norms else contextlib.nullcontext()
+        paging = weight_paging.outside_graphs() if compiled.hides_layers else contextlib.nullcontext()
         with compiled.swapped_in(), paging:
             return super().around_model_call(arguments, proceed)
 

@@ -1,4 +1,4 @@
-"""Some blocks, such as Z-Image's, fetch a norm's weight themselves. The pager behind that cannot be traced."""
+"""Some blocks reach a layer's weight without calling the layer. The pager behind that cannot be traced."""
 
 import contextlib
 import functools
@@ -10,20 +10,27 @@ import torch
 
 from ...compile_patches.held import HeldGlobal
 
-_fetchers = [
-    HeldGlobal[Any](functools.partial(getattr, comfy.ops, name), functools.partial(setattr, comfy.ops, name))
-    for name in ("cast_bias_weight", "uncast_bias_weight")
-]
+# The last is in newer ComfyUI only. Each takes the layer first.
+FETCHERS = ("cast_bias_weight", "uncast_bias_weight", "linear_input_act")
+_held = {
+    name: HeldGlobal[Any](functools.partial(getattr, comfy.ops, name), functools.partial(setattr, comfy.ops, name))
+    for name in FETCHERS
+    if hasattr(comfy.ops, name)
+}
 
 
 @functools.cache  # Graphs are guarded on the very function.
-def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+def _untraced(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     outside_graph = torch.compiler.disable(function)
+    activations = getattr(comfy.ops, "INPUT_ACT_EAGER", {}) if name == "linear_input_act" else {}
 
     def fetch(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A layer that is hidden from the compiler has a `forward` of its own.
-        hidden = torch.compiler.is_dynamo_compiling() and "forward" in layer.__dict__
-        return (outside_graph if hidden else function)(layer, *args, **kwargs)
+        if not (torch.compiler.is_dynamo_compiling() and "forward" in layer.__dict__):
+            return function(layer, *args, **kwargs)
+        if activations and len(args) == 2 and not kwargs and args[1] in activations:  # Unfused, it needs no break.
+            return layer(activations[args[1]](args[0]))
+        return outside_graph(layer, *args, **kwargs)
 
     return fetch
 
@@ -31,6 +38,6 @@ def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 @contextlib.contextmanager
 def outside_graphs() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for fetcher in _fetchers:
-            stack.enter_context(fetcher.held_at(_untraced(fetcher.unheld_value())))
+        for name, held in _held.items():
+            stack.enter_context(held.held_at(_untraced(name, held.unheld_value())))
         yield
