@@ -15,6 +15,7 @@ SCRIPT = Path(__file__).parents[1] / "support" / "compile_ahead.py"
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 # The Hopper kernel parks addresses on the stack between blocks of queries. An accumulator there is 192 bytes more.
 SPILLED_BYTES = {"hopper": 320}
+PORTABLE_SPILL = 0 if launch.TRITON >= (3, 6) else 48  # What Triton 3.4 leaves, at its worst.
 
 
 def compiled(*cases):
@@ -35,7 +36,7 @@ def test_instructions_registers_and_shared_memory(generation):
         product = (".f16" if kernel["tiles"].endswith("h") else ".f32") + (".e4m3.e4m3" if fp8 else ".f16.f16")
         assert ".s32.s8.s8" in instructions and product in instructions, kernel
         assert ("wgmma" in instructions) == (generation == 90), kernel
-        assert kernel["spilled"] <= SPILLED_BYTES.get(kernel["tiles"], 0), kernel
+        assert kernel["spilled"] <= SPILLED_BYTES.get(kernel["tiles"], PORTABLE_SPILL), kernel
     assert any(kernel["tiles"] == "hopper" for kernel in attending) == (generation == 90 and launch.HAS_GLUON)
 
 

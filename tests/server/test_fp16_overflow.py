@@ -6,7 +6,7 @@ import torch
 from sagepatch.cli.errors import CommandError
 from sagepatch.cli.server import Server, device_flags
 from sagepatch.cli.workflows import attention_node, compile_node, trial_attention_node
-from support.checkpoints import IN_FP16, STOCK_COMPILE, from_file, write_overflowing_flux
+from support.checkpoints import IN_FP16, STOCK_COMPILE, compiles_fp16, from_file, write_overflowing_flux
 
 TOLERANCE = 0.005
 BLOCKER = "import sys\nsys.modules.update(dict.fromkeys({}))\n"
@@ -30,6 +30,7 @@ def test_the_pack_loads_and_falls_back_to_what_there_is(server):
         server.run(from_file("overflow-double", [attention_node(backend="sage")]))
 
 
+@compiles_fp16
 def test_compile_model_equals_eager(server):
     for name in ("overflow-double", "overflow-single"):
         eager, ours = (
@@ -40,6 +41,7 @@ def test_compile_model_equals_eager(server):
     assert zeroed.error_against(server.run(from_file("overflow-double", [IN_FP16]))) > 3 * TOLERANCE
 
 
+@compiles_fp16
 def test_stock_compile_is_wrong_without_the_guard_and_right_with_it(server):
     name = "overflow-single" if torch.cuda.is_available() else "overflow-double"  # Inductor fuses them differently.
     guard = ("SagePatchFP16Guard", {"action": "disable"})

@@ -8,7 +8,14 @@ import torch
 from sagepatch.cli.errors import CommandError
 from sagepatch.cli.server import Server
 from sagepatch.cli.workflows import attention_node, compile_node, sampling_workflow
-from support.checkpoints import IN_FP16, STOCK_COMPILE, add_small_models, from_file, write_overflowing_flux
+from support.checkpoints import (
+    IN_FP16,
+    STOCK_COMPILE,
+    add_small_models,
+    compiles_fp16,
+    from_file,
+    write_overflowing_flux,
+)
 
 FLAGS = ["--use-sage-attention", "--fast", *([] if torch.cuda.is_available() else ["--cpu"])]
 EXACT = attention_node(backend="native")
@@ -54,6 +61,7 @@ def test_every_model_gets_checked_attention_and_a_node_overrides_it(server, name
 
 
 @pytest.mark.parametrize("block", ["double", "single"])
+@compiles_fp16
 def test_the_overflow_through_compile_model(server, block):
     eager, ours = (
         server.run(from_file(f"overflow-{block}", [IN_FP16, *patches])) for patches in ([], [compile_node()])
@@ -62,6 +70,7 @@ def test_the_overflow_through_compile_model(server, block):
     assert ours.latent.isfinite().all() and ours.error_against(eager) < 0.005
 
 
+@compiles_fp16
 def test_the_reported_case_needs_no_node(server):
     """The flag, --fast and someone else's compile node."""
     eager, theirs = (server.run(from_file("overflow-double", [IN_FP16, *patches])) for patches in ([], [STOCK_COMPILE]))

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -14,6 +15,10 @@ from .host import SMALL, random_models
 OVERFLOW = replace(SMALL["flux"], config={**SMALL["flux"].config, "depth": 1, "depth_single_blocks": 1})
 IN_FP16 = ("ModelComputeDtype", {"dtype": "fp16"})
 STOCK_COMPILE = ("TorchCompileModel", {"backend": "inductor"})
+compiles_fp16 = pytest.mark.skipif(
+    torch.__version__ < "2.9" and not torch.cuda.is_available(),
+    reason="in torch 2.7 and 2.8, Inductor's CPU backend raises when it emulates fp16 casts",
+)
 MODELS_PACK = f"""
 import runpy
 from sagepatch.cli.instruments.random_models import ARCHITECTURES
