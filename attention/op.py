@@ -38,11 +38,13 @@ attention_op = torch.library.custom_op("sagepatch::attention", _attention, mutat
 _untraced_attention = torch._disable_dynamo(_attention)
 
 
-def attention(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     """The op's arguments. Plain inference skips the dispatcher, whose 30 µs show on SDXL's short calls."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or type(q) is not Tensor or q.is_meta:
-        return attention_op(q, *arguments)
-    return _untraced_attention(q, *arguments)
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or q.is_meta:
+        return attention_op(q, k, v, mask, *rest)
+    # A subclass, such as a tensor that is still being gathered, needs the dispatcher to unwrap it.
+    plain = type(q) is type(k) is type(v) is Tensor and (mask is None or type(mask) is Tensor)
+    return (_untraced_attention if plain else attention_op)(q, k, v, mask, *rest)
 
 
 @attention_op.register_fake
