@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .backends import NATIVE
 from .backends.base import Candidate
-from .call import Call
+from .call import Call, Result
 from .handover import run_candidate
 from .kernels.reference import worst_head_error
 from .request import Request
@@ -22,13 +22,22 @@ def sampled_rows(queries: int, turn: int) -> list[int]:
     return spread + list(range(span, queries))
 
 
-def sampled_error(out: Tensor, call: Call, turn: int) -> float:
+def sampled_error(result: Result, call: Call, turn: int) -> float:
+    """An error in the LSE counts too: it is the relative error of this result's weight when a ring merges it."""
+    out, lse = result
     rows = torch.tensor(sampled_rows(call.queries, turn), device="cpu").to(call.device, non_blocking=True)
     sample = call.query_rows(rows)
+    sample.wants_lse = lse is not None
     variants = NATIVE.variants(sample)
     # The flash kernel splits the keys among the GPU's cores when queries are few, and plans nothing per shape.
-    exact, _ = run_candidate(Candidate(NATIVE, "flash" if "flash" in variants else variants[-1]), sample, Request())
-    return worst_head_error(out[:, rows], exact)
+    exact, exact_lse = run_candidate(
+        Candidate(NATIVE, "flash" if "flash" in variants else variants[-1]), sample, Request()
+    )
+    error = worst_head_error(out[:, rows], exact)
+    if lse is None or exact_lse is None:
+        return error
+    off = torch.where(lse[:, :, rows] == exact_lse, 0, lse[:, :, rows] - exact_lse)  # Both can be minus infinity.
+    return max(error, off.square().mean(2).sqrt().nan_to_num(torch.inf, torch.inf).max().item())
 
 
 def is_finite(x: Tensor) -> bool:

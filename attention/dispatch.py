@@ -5,7 +5,6 @@ import logging
 import math
 
 import torch
-from torch import Tensor
 
 from . import alarms, checking, selection
 from .backends import NATIVE
@@ -85,7 +84,7 @@ def _attempt(candidate: Candidate, call: Call, request: Request, layer: Layer, m
             result = run_in_head_groups(candidate, call, request, layer.head_groups)
         else:
             result = run_candidate(candidate, call, request)
-        if checked and (fault := _fault(result[0], backend is NATIVE, call, request, layer, model_call)):
+        if checked and (fault := _fault(result, backend is NATIVE, call, request, layer, model_call)):
             return fault
     except Exception as error:
         if is_gpu_fault(error) or candidate == selection.last_resort(call):
@@ -101,9 +100,11 @@ def _attempt(candidate: Candidate, call: Call, request: Request, layer: Layer, m
     return result
 
 
-def _fault(out: Tensor, native: bool, call: Call, request: Request, layer: Layer, model_call: ModelCall) -> str | None:
+def _fault(
+    result: Result, native: bool, call: Call, request: Request, layer: Layer, model_call: ModelCall
+) -> str | None:
     """The checks that wait for the GPU."""
-    run = model_call.run
+    run, (out, lse) = model_call.run, result
     # torch's own kernel is looked at only to find out why a model call is being repeated.
     if not model_call.deferring and (run.report.repeated_model_calls or not native) and not checking.is_finite(out):
         if not native:
@@ -113,11 +114,13 @@ def _fault(out: Tensor, native: bool, call: Call, request: Request, layer: Layer
             out.copy_(exact)
         run.exact_was_not_finite = True
         return None
+    if lse is not None and not native and not (lse < math.inf).all():
+        return "gave an LSE of NaN or infinity"
     if native or not _check_is_due(layer, model_call.step):
         return None
     bound = Precision[request.precision].bound(out.dtype)
     with run.irregular():
-        error = checking.sampled_error(out, call, layer.calls + layer.number)
+        error = checking.sampled_error(result, call, layer.calls + layer.number)
     layer.verified = error <= bound
     if error == math.inf:
         # Output that is not finite sets its flag, and is dealt with when the model call is repeated.

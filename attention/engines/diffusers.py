@@ -92,7 +92,7 @@ def _attention(backend: str, precision: str, in_parallel: Callable[..., Any]) ->
         split = _parallel_config.context_parallel_config
         _check_split(split, query, is_causal)
         if attn_mask is not None:
-            _check_mask(split, attn_mask, query, key)
+            _check_mask(split, attn_mask, key)
         if split.ulysses_degree > 1 and key.shape[2] != query.shape[2]:  # Ulysses cuts K and V by Q's head count.
             key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], dim=2) for x in (key, value))
         return in_parallel(
@@ -113,17 +113,18 @@ def _check_split(split: Any, query: Tensor, causal: bool) -> None:
         )
 
 
-def _check_mask(split: Any, mask: Tensor, query: Tensor, key: Tensor) -> None:
+def _check_mask(split: Any, mask: Tensor, key: Tensor) -> None:
     if split.ring_degree > 1:
         raise BadInputError(
             "This model passes an attention mask, and diffusers' ring would apply the same mask to every GPU's keys. "
             "Use ulysses_degree alone, with ring_degree=1."
         )
     _, heads, queries, keys = (1,) * (4 - mask.ndim) + tuple(mask.shape)
-    if heads > 1 or 1 < queries == query.shape[1]:
+    # Models such as Flux split text and image apart, which reorders the keys under a mask for the whole sequence.
+    if heads > 1 or queries > 1 or keys not in (1, key.shape[1]):
         raise BadInputError(
-            "This attention mask differs by head, or covers only this GPU's queries, and diffusers' Ulysses "
-            "exchanges neither. Pass one mask for all heads and the whole sequence, or run on one GPU."
+            "diffusers' Ulysses honours only a mask over this GPU's own keys, with no axis for heads or queries. "
+            "Leave the mask out, or run this model on one GPU."
         )
     # It pads each part of the mask at its end, which shifts the parts after a short one. The first is never short.
     if split.ulysses_anything and split.ulysses_degree > 2 and keys == key.shape[1]:

@@ -13,22 +13,20 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from torch import Tensor, nn
 
 from ...attention.errors import BadInputError, NonFiniteError
-from ...attention.request import INHERITED, Request
+from ...attention.request import Request
 from ...attention.run import NO_BLOCK, ModelCall, Run, current_model_call
 from ...attention.selection import try_out
 from ...compile_patches.blocks import find_blocks
 from ...compile_patches.comparison import copied
 from . import allocation_recorder, notices
 from .block_numbers import numbered, parse_blocks
-from .hook import OVERRIDE, Override, running
+from .hook import OVERRIDE, WITHOUT_OTHERS, Override, Overrides, running
 from .scope import ModelArguments, Options, Scope, patched_clone
 from .triton_advice import advise_on_triton
 
 KEY = "sagepatch.attention"
 # What checks and the wait for the flags add to a call that torch's own kernel does not serve: Flux on an H200.
 CHECKING_MS = 0.08
-# Another override may fall back on a call without options, which must not lead back to it.
-WITHOUT_OTHERS = Override(INHERITED)
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class AttentionScope(Scope):
         self._run = Run(settings.checks, allocation_recorder.paused, CHECKING_MS)
         self._hooks: contextlib.ExitStack | None = None
         self._takes_image_keys: dict[nn.Module, bool] = {}  # For each model met so far.
-        self._overrides = {id(None): WITHOUT_OTHERS}  # By the other override that each leads to.
+        self._overrides = Overrides()
         self._model_calls = 0
         self._step, self._sigmas = 0, None
 
@@ -115,10 +113,7 @@ class AttentionScope(Scope):
                 self._hooks.enter_context(numbered(find_blocks(model)))
 
     def _install(self, options: Options) -> None:
-        # There is one slot, and a later node may have taken it.
-        override = Override(INHERITED, options.get(OVERRIDE))
-        # Always the same object, which older torch guards by its identity.
-        options[OVERRIDE] = self._overrides.setdefault(id(override.earlier), override)
+        self._overrides.install(options)
         # Last, so inside every step cache: a cache must never store a result that is about to be redone.
         wrappers = options.get("wrappers", {})
         inner = {**wrappers.get(WrappersMP.DIFFUSION_MODEL, {}), KEY: [_guard_inside_caches]}
@@ -139,7 +134,7 @@ class AttentionScope(Scope):
         return frozenset({image.shape[-2]})
 
     def _why_no_calls(self) -> str:
-        if len(self._overrides) > 1:
+        if self._overrides.met_another:
             return "Another node's attention override took every call. Bypass that node to use SagePatch."
         return (
             "This model does not use ComfyUI's attention hook. Start ComfyUI with --use-sage-attention, "

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...attention import op
 from ...attention.errors import BadInputError
-from ...attention.request import Request
+from ...attention.request import INHERITED, Request
 from ...attention.run import NO_BLOCK
 
 OVERRIDE = "optimized_attention_override"
@@ -68,6 +68,26 @@ class Override:
             request = request.as_exact()
         out, _ = op.attention(q, k, v, mask, kwargs.get("scale"), False, False, *request, running.traced_block)
         return out.transpose(1, 2) if skip_output_reshape else out.flatten(2)
+
+
+# Another override may fall back on a call without options, which must not lead back to it.
+WITHOUT_OTHERS = Override(INHERITED)
+
+
+class Overrides:
+    """Those of one run. Each stays the same object, which older torch guards by its identity."""
+
+    def __init__(self) -> None:
+        self._by_other = {id(None): WITHOUT_OTHERS}
+
+    @property
+    def met_another(self) -> bool:
+        return len(self._by_other) > 1
+
+    def install(self, options: dict[str, Any]) -> None:
+        """There is one slot, and a later node may have taken it."""
+        override = Override(INHERITED, options.get(OVERRIDE))
+        options[OVERRIDE] = self._by_other.setdefault(id(override.earlier), override)
 
 
 def _split_heads(q: Tensor, k: Tensor, v: Tensor, heads: int, gqa: bool) -> tuple[Tensor, Tensor, Tensor]:

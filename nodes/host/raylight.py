@@ -15,6 +15,7 @@ from . import notices
 TESTED = "1.5.1"
 ENTRY = Path(__file__).resolve().parents[2] / "__init__.py"
 _edits: dict[str | None, tuple[object, int]] = {}
+_last_to_patch: list[str | None] = []  # One node, once any has.
 
 
 def is_installed() -> bool:
@@ -27,13 +28,13 @@ def is_installed() -> bool:
 
 
 def edits(settings: object) -> int:
-    """How often this node's settings have changed.
+    """How often this node's settings have changed, or another node has replaced them.
 
     The patch lives in the workers, so going back to earlier settings must not be answered from ComfyUI's cache.
     """
     node = notices.executing_node()
     last, count = _edits.get(node, (settings, 0))
-    _edits[node] = settings, count + (settings != last)
+    _edits[node] = settings, count + (settings != last or any(other != node for other in _last_to_patch))
     return _edits[node][1]
 
 
@@ -47,6 +48,7 @@ def patch_workers(ray_actors: Any, request: Request | None) -> None:
     layout = ray.get(workers[0].get_parallel_dict.remote())
     if "is_xdit" not in layout or (layout["is_xdit"] and "attention" not in layout):
         raise _unknown_raylight("its workers do not say which attention they use")
+    _last_to_patch[:] = [notices.executing_node()]
     arguments = (str(ENTRY), None if request is None else tuple(request), layout["is_xdit"] and layout["attention"])
     try:
         ray.get([worker.model_function_runner.remote(_portable_patch(), *arguments) for worker in workers])

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ...attention.engines import xfuser
 from ...attention.errors import BadInputError
-from ...attention.request import INHERITED, Request
+from ...attention.request import Request
 from ...attention.run import ModelCall, Run
 from ...attention.selection import try_out
 from . import allocation_recorder, notices
-from .hook import OVERRIDE, Override
+from .hook import Overrides
 from .scope import ModelArguments, Scope, patched_clone
 
 KEY = "sagepatch.attention"
@@ -45,6 +45,7 @@ class WorkerScope(Scope):
     def __init__(self, request: Request, uses_xfuser: bool) -> None:
         self._request, self._uses_xfuser = request, uses_xfuser
         self._run = Run(irregular=allocation_recorder.paused)
+        self._overrides = Overrides()
 
     @contextlib.contextmanager
     def around_run(self, model: BaseModel) -> Iterator[None]:
@@ -64,7 +65,7 @@ class WorkerScope(Scope):
 
     def around_model_call(self, arguments: ModelArguments, proceed: Callable[[], Tensor]) -> Tensor:
         # For the attention that Raylight does not split.
-        arguments.options[OVERRIDE] = Override(INHERITED, arguments.options.get(OVERRIDE))
+        self._overrides.install(arguments.options)
         with ModelCall(self._run, self._request).as_current():
             return proceed()
 

@@ -67,3 +67,26 @@ def test_a_mask_of_another_dtype(dtype):
     mask = torch.zeros(150, dtype=dtype, device=q.device)
     mask[:70] = torch.finfo(dtype).min
     assert error(attend(q, k, v, mask=mask, backend="native"), q, k[:, 70:], v[:, 70:]) < 0.01
+
+
+@pytest.mark.parametrize(("shift", "words"), [(0.1, "was more than 5% off"), (torch.nan, "gave an LSE of NaN")])
+def test_a_wrong_lse_on_the_users_own_data_is_redone(plant, only_native, shift, words):
+    class WrongLse(Planted):
+        def run(self, operands, call, variant):
+            out, lse = super().run(operands, call, variant)
+            return out, lse if faults.is_trial(call) else lse + shift
+
+    plant(WrongLse())
+    tensors = qkv()
+    with recording() as report:
+        _, lse = attend(*tensors, backend="planted", return_lse=True)
+    assert words in report.as_text() and torch.equal(lse, attend(*tensors, backend="native", return_lse=True)[1])
+
+
+def test_the_lse_of_a_row_that_sees_nothing_passes_its_check(plant, only_native):
+    plant(Planted())
+    tensors = qkv()
+    mask = (torch.arange(70, device=tensors[0].device) < 66)[:, None].expand(70, 150)
+    with recording() as report:
+        _, lse = attend(*tensors, mask=mask, backend="planted", return_lse=True)
+    assert lse[..., -1].isneginf().all() and report.checked_calls == 1 and not report.redone

@@ -81,9 +81,8 @@ def test_uneven_shards(folder):
     assert_served(outcomes(folder, 2, "three heads ring"), "native", 2, bound("native"))
 
 
-@pytest.mark.parametrize(("ranks", "case"), [(2, "mask ulysses"), (2, "split mask"), (4, "uneven whole mask")])
-def test_ulysses_honours_a_key_mask(folder, ranks, case):
-    assert_served(outcomes(folder, ranks, case), "native", 1, bound("native"))
+def test_ulysses_honours_a_mask_over_each_ranks_keys(folder):
+    assert_served(outcomes(folder, 2, "split mask"), "native", 1, bound("native"))
 
 
 @pytest.mark.parametrize(
@@ -91,8 +90,10 @@ def test_ulysses_honours_a_key_mask(folder, ranks, case):
     [
         (2, "mask ring", "Use ulysses_degree alone"),
         (4, "mask both", "Use ulysses_degree alone"),
-        (2, "mask by head", "Pass one mask for all heads"),
-        (2, "local square mask", "Pass one mask for all heads"),
+        (2, "mask by head", "Leave the mask out"),
+        (2, "local square mask", "Leave the mask out"),
+        (2, "mask ulysses", "Leave the mask out"),
+        (4, "uneven whole mask", "Leave the mask out"),
         (4, "uneven split mask", "Turn ulysses_anything off"),
         (2, "three heads ulysses", "does not divide the model's 3 heads"),
         (4, "three heads both", "does not divide the model's 3 heads"),
@@ -115,4 +116,5 @@ def test_ranks_select_without_collectives_and_share_a_cache(folder):
 
 def test_the_example_draws_the_same_picture_on_two_ranks(folder):
     alone, ring = (torch.tensor(numpy.array(Image.open(folder / f"{name}.png"))).float() for name in ("alone", "ring"))
+    assert not torch.equal(ring, alone)  # Merging the shards rounds differently, so they were split.
     assert (ring - alone).norm() < 0.05 * (alone - alone.mean((0, 1))).norm()

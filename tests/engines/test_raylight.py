@@ -164,7 +164,9 @@ def test_the_node_is_experimental_and_explained():
     assert node["display_name"] in (TESTS.parent / "web" / "docs" / "SagePatchRaylight.md").read_text(encoding="utf-8")
 
 
-def test_going_back_to_earlier_settings_misses_the_hosts_cache():
+def test_going_back_to_earlier_settings_misses_the_hosts_cache(monkeypatch):
+    monkeypatch.setattr("sagepatch.nodes.host.raylight._last_to_patch", patched_by := ["1"])
+
     def fingerprint(node, backend):
         with CurrentNodeContext("prompt", node):
             return SagePatchRaylight.fingerprint_inputs(ray_actors=None, backend=backend, precision="balanced")
@@ -173,6 +175,8 @@ def test_going_back_to_earlier_settings_misses_the_hosts_cache():
     fingerprint("2", "native")
     assert fingerprint("1", "auto") == first
     assert len({first, fingerprint("1", "disabled"), fingerprint("1", "auto")}) == 3
+    before, patched_by[0] = fingerprint("1", "auto"), "2"
+    assert fingerprint("1", "auto") != before
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
