@@ -55,5 +55,5 @@ def portable_tiles(capability: tuple[int, int], head_dim: int, fp8: bool, triton
 
 
 def multiplies_fp8(capability: tuple[int, int], triton: tuple[int, ...]) -> bool:
-    """For RTX 50 cards Triton 3.3 widens FP8 to fp16 first, which only loses accuracy."""
-    return capability >= (8, 9) and (capability < (12, 0) or triton >= (3, 4))
+    """For RTX 50 cards Triton 3.3 and 3.4 widen FP8 to fp16 first, which only loses accuracy."""
+    return capability >= (8, 9) and (capability < (12, 0) or triton >= (3, 5))
