@@ -1,5 +1,6 @@
 """Commands for this very interpreter, as a user would type them, and the output of other programs."""
 
+import importlib.machinery
 import importlib.util
 import locale
 import re
@@ -35,7 +36,8 @@ def own_command(*arguments: str) -> str:
 def package_tool(action: str) -> list[str] | None:
     """`pip install` or `pip uninstall` for this interpreter. Environments made by uv have no pip."""
     unasked = ["--yes"] * (action == "uninstall")
-    if importlib.util.find_spec("pip"):
+    # Asked through the usual finders, setuptools would switch itself off, and Inductor could no longer import it.
+    if importlib.machinery.PathFinder.find_spec("pip"):
         return [*python(), "-m", "pip", action, *unasked]
     if uv := shutil.which("uv"):
         return [uv, "pip", action, "--python", sys.executable]
