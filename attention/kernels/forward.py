@@ -1,13 +1,18 @@
 """The portable attention kernel over packed tiles: INT8 QK, an online softmax in base 2, FP8 or fp16 PV."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from .packing import K_SCALE, KEY_BIASES, LOG2_E, V_SCALE, load_bias, to_fp8
 
 NO_MASK, KEY_MASK, FULL_MASK = (tl.constexpr(kind) for kind in range(3))
-# Probabilities are stored times 2**8.75 = 430, which fills e4m3 (448) from the top.
-FP8_HEADROOM = tl.constexpr(8.75)
+# Probabilities are relative to a "level" for each row. With fp16 that is the highest score so far. With FP8 it is
+# the tile's own highest, which becomes exactly 448, the largest in e4m3; but no more than FP8_DEPTH doublings below
+# the sum so far, which is kept relative to it too.
+FP8_HEADROOM, FP8_DEPTH = tl.constexpr(math.log2(448)), tl.constexpr(24.0)
+LOWEST_LEVEL = tl.constexpr(-1e30)
 
 
 @triton.jit
@@ -21,7 +26,7 @@ def load_tile(packed, tile, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, TMA: tl.c
 
 @triton.jit
 def attend_tile(
-    acc, unit, total, peak, q, q_scale, packed_k, packed_v, notes, first_tile, index,
+    acc, unit, total, level, q, q_scale, packed_k, packed_v, notes, first_tile, index,
     mask, mask_row, mask_key, rows, queries, keys,
     DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr, TMA: tl.constexpr,
     HALF_ACCUMULATOR: tl.constexpr, MASK: tl.constexpr, CAUSAL: tl.constexpr, EDGE: tl.constexpr,
@@ -31,9 +36,12 @@ def attend_tile(
     notes += tile.to(tl.int64) * (KEY_BIASES + KEYS)
     scale = q_scale * tl.load(notes + K_SCALE)
     headroom: tl.constexpr = FP8_HEADROOM if FP8 else 0.0
+    floor = level
+    if FP8:
+        floor = tl.maximum(level + (tl.math.log2(total) - FP8_DEPTH), LOWEST_LEVEL)
     if MASK == NO_MASK and not EDGE:  # One multiply-add a score.
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        p = tl.math.exp2(scores * scale[:, None] - (new_peak - headroom)[:, None])
+        new_level = tl.maximum(floor, tl.max(scores, 1) * scale)
+        p = tl.math.exp2(scores * scale[:, None] - (new_level - headroom)[:, None])
     else:
         columns = index * KEYS + tl.arange(0, KEYS)
         scores *= scale[:, None]
@@ -47,9 +55,9 @@ def attend_tile(
             if CAUSAL:
                 visible = visible & (columns[None, :] <= rows[:, None])
             scores = tl.where(visible, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        p = tl.math.exp2(scores - new_peak[:, None] + headroom)
-    decay = tl.math.exp2(peak - new_peak)
+        new_level = tl.maximum(floor, tl.max(scores, 1))
+        p = tl.math.exp2(scores - new_level[:, None] + headroom)
+    decay = tl.math.exp2(level - new_level)
     total = total * decay + tl.sum(p, 1)
     # The sum is kept in units of the latest tile's V scale, so changing units rides on the decay.
     v_scale = tl.load(notes + V_SCALE)
@@ -67,7 +75,7 @@ def attend_tile(
         acc = acc * decay[:, None] + product.to(tl.float32)
     else:
         acc = tl.dot(p.to(tl.float16), load_tile(packed_v, tile, KEYS, DIM, TMA), acc * decay[:, None])
-    return acc, new_unit, total, new_peak
+    return acc, new_unit, total, new_level
 
 
 @triton.jit(
@@ -95,19 +103,19 @@ def attend_packed(
     acc = tl.zeros([ROWS, DIM], tl.float32)
     unit = tl.full([], 1.0, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
-    peak = tl.full([ROWS], -1e30, tl.float32)
+    level = tl.full([ROWS], LOWEST_LEVEL, tl.float32)
     whole_tiles = (tl.minimum(keys, start + 1) if CAUSAL else keys) // KEYS
     all_tiles = tl.cdiv(tl.minimum(keys, start + ROWS) if CAUSAL else keys, KEYS)
     for index in tl.range(0, whole_tiles):
-        acc, unit, total, peak = attend_tile(
-            acc, unit, total, peak, q, q_scale, packed_k, packed_v, notes, first_tile, index,
+        acc, unit, total, level = attend_tile(
+            acc, unit, total, level, q, q_scale, packed_k, packed_v, notes, first_tile, index,
             mask, mask_row, mask_key, rows, queries, keys,
             DIM, ROWS, KEYS, FP8, TMA, HALF_ACCUMULATOR, MASK, CAUSAL, False,
         )  # fmt: skip
     for edge in tl.static_range((ROWS + KEYS - 1) // KEYS if CAUSAL else 1):
         if whole_tiles + edge < all_tiles:
-            acc, unit, total, peak = attend_tile(
-                acc, unit, total, peak, q, q_scale, packed_k, packed_v, notes, first_tile, whole_tiles + edge,
+            acc, unit, total, level = attend_tile(
+                acc, unit, total, level, q, q_scale, packed_k, packed_v, notes, first_tile, whole_tiles + edge,
                 mask, mask_row, mask_key, rows, queries, keys,
                 DIM, ROWS, KEYS, FP8, TMA, HALF_ACCUMULATOR, MASK, CAUSAL, True,
             )  # fmt: skip
@@ -119,6 +127,6 @@ def attend_packed(
     row_is_bad = tl.sum(result.to(tl.float32) * 0.0, 1) != 0
     tl.store(alarm + slots * 0, 1, mask=row_is_bad & (rows < queries))
     if LSE:
-        log2_sum = peak + tl.math.log2(total) - (FP8_HEADROOM if FP8 else 0.0)
+        log2_sum = level + tl.math.log2(total) - (FP8_HEADROOM if FP8 else 0.0)
         log2_sum += tl.load(mean_scores + tile.to(tl.int64) * ROWS + slots)
         tl.store(lse + batch * lse_batch + head * queries + rows, log2_sum / LOG2_E, mask=rows < queries)

@@ -14,12 +14,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from .forward import FP8_HEADROOM
-from .packing import IS_BIASED, K_SCALE, KEY_BIASES, ROUNDER, ROUNDER_BITS, SCALE_FLOOR, V_SCALE
+from .forward import FP8_DEPTH, LOWEST_LEVEL
+from .hopper_softmax import as_operand, probabilities
+from .packing import IS_BIASED, K_SCALE, KEY_BIASES, ROUNDER, SCALE_FLOOR, V_SCALE
 
 ROWS, WARPGROUPS = gl.constexpr(64), gl.constexpr(3)
 SUM_WIDTH = gl.constexpr(8)  # The narrowest matrix product.
 ROW_MAJOR = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+# A tile's memo, in shared memory. The sum is kept in units of the latest V scale that was not zero.
+MEMO_K_SCALE, MEMO_IS_BIASED, MEMO_UNIT_CHANGE, MEMO_UNIT, MEMO_SIZE = (gl.constexpr(place) for place in range(5))
 # Renamed after Triton 3.6.
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 start_loading = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -37,18 +40,45 @@ def next_stage(stage, phase, STAGES: gl.constexpr):
 
 
 @gluon.jit
-def stream_tiles(k_source, v_source, ring, sizes):
-    k_tiles, v_tiles, filled, emptied = ring
+def memo_for(note, unit):
+    """With the unit that holds from this tile on."""
+    v_scale = gl.load(note + V_SCALE)
+    new_unit = gl.where(v_scale == 0, unit, v_scale)
+    place = gl.arange(0, MEMO_SIZE, gl.BlockedLayout([1], [32], [1], [0]))
+    memo = gl.where(place == MEMO_UNIT, new_unit, unit / new_unit)
+    memo = gl.where(place == MEMO_K_SCALE, gl.load(note + K_SCALE), memo)
+    return gl.where(place == MEMO_IS_BIASED, gl.load(note + IS_BIASED), memo), new_unit
+
+
+@gluon.jit
+def read(memo, PLACE: gl.constexpr):
+    return gl.sum(memo.slice(PLACE, 1).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+
+
+@gluon.jit
+def stream_tiles(k_source, v_source, notes, ring, sizes):
+    k_tiles, v_tiles, memos, filled, emptied = ring
     jobs, _, group, queries, key_tiles = sizes
     stage, phase = 0, 1
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
         first = job // gl.cdiv(queries, WARPGROUPS * ROWS) // group * key_tiles
+        unit = gl.to_tensor(1.0)
         for tile in range(first, first + key_tiles):
+            memo, unit = memo_for(notes + tile.to(gl.int64) * (KEY_BIASES + k_tiles.shape[1]), unit)
             mbarrier.wait(emptied.index(stage), phase)
+            memos.index(stage).store(memo)
+            sync_warps()
             mbarrier.expect(filled.index(stage), k_source.block_type.nbytes + v_source.block_type.nbytes)
             start_loading(k_source, [tile * k_tiles.shape[1], 0], filled.index(stage), k_tiles.index(stage))
             start_loading(v_source, [tile * v_tiles.shape[1], 0], filled.index(stage), v_tiles.index(stage))
             stage, phase = next_stage(stage, phase, k_tiles.shape[0])
+
+
+@gluon.jit
+def release(emptied, stage, phase):
+    sync_warps()
+    mbarrier.arrive(emptied.index(stage))
+    return next_stage(stage, phase, emptied.shape[0])
 
 
 @gluon.jit
@@ -83,61 +113,48 @@ def quantise_queries(source, batch, head, start, queries, q_tile, HEAD_DIM: gl.c
 
 
 @gluon.jit
-def probabilities(scores, scale, peak, note, is_biased, HEADROOM: gl.constexpr):
-    """No matrix product may stand in these branches: ptxas 12.8 lets one use a descriptor that only the other sets."""
-    if is_biased != 0:
-        bias = gl.load(note + KEY_BIASES + gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout)))
-        # Converted another way than below, or the compiler shares the conversion and runs out of registers.
-        biased = ((scores + ROUNDER_BITS).to(gl.float32, bitcast=True) - ROUNDER) * scale[:, None] + bias[None, :]
-        new_peak = gl.maximum(peak, gl.max(biased, 1))
-        p = gl.exp2(biased - new_peak[:, None] + HEADROOM)
-    else:  # Hopper takes the largest of three integers in one instruction.
-        new_peak = gl.maximum(peak, gl.max(scores, 1).to(gl.float32) * scale)
-        p = gl.exp2(scores.to(gl.float32) * scale[:, None] - (new_peak - HEADROOM)[:, None])
-    return p, new_peak
+def either(a, b):
+    return a
 
 
 @gluon.jit
-def as_operand(p, acc):
-    """For a product that goes to `acc`."""
-    layout: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 32 // p.dtype.primitive_bitwidth)
-    return gl.convert_layout(p, layout, assert_trivial=True)
+def row_sums(p, ones, like):
+    """By a product with ones: 3% faster than adding them with FP8, 16% with fp16."""
+    bits: gl.constexpr = p.dtype.primitive_bitwidth
+    sums = gl.zeros([ROWS, SUM_WIDTH], gl.float32, accumulator_layout(SUM_WIDTH, bits))
+    sums = multiply(as_operand(p, sums, bits), ones, sums, False)
+    return gl.convert_layout(gl.reduce(sums, 1, either), like.type.layout, assert_trivial=True)
 
 
 @gluon.jit
-def attend_tile(state, q_tile, q_scale, k_tile, v_tile, ones, filled, phase, note, is_biased):
-    acc, unit, total, peak = state
+def attend_tile(state, q_tile, q_scale, k_tile, v_tile, memo, biases, ones):
+    acc, total, level = state
     keys: gl.constexpr = k_tile.shape[0]
     fp8: gl.constexpr = v_tile.dtype == gl.float8e4nv
-    k_scale, v_scale = gl.load(note + K_SCALE), gl.load(note + V_SCALE)
-    mbarrier.wait(filled, phase)
     no_scores = gl.zeros([ROWS, keys], gl.int32, accumulator_layout(keys, 8))
-    scores = multiply(q_tile, k_tile.permute((1, 0)), no_scores, False)
-    p, new_peak = probabilities(scores, q_scale * k_scale, peak, note, is_biased, FP8_HEADROOM if fp8 else 0.0)
-    decay = gl.exp2(peak - new_peak)
-    # The sum is kept in units of the latest tile's V scale, so changing units rides on the decay.
-    new_unit = gl.where(v_scale == 0, unit, v_scale)
-    acc_decay = by_row(decay * (unit / new_unit), acc)
-    narrow = p.to(v_tile.dtype)
-    if fp8:  # In this key order the accumulator's registers are already the FP8 operand's.
-        narrow = narrow.reshape(ROWS, keys // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, keys)
-    # A product with ones sums the rows: 3% faster than adding them with FP8, 16% with fp16.
-    sums = warpgroup_mma(as_operand(narrow, total), ones, gl.zeros_like(total), use_acc=False, is_async=True)
+    pending = warpgroup_mma(q_tile, k_tile.permute((1, 0)), no_scores, use_acc=False, is_async=True)
+    scale, is_biased, floor = q_scale * read(memo, MEMO_K_SCALE), read(memo, MEMO_IS_BIASED), level
+    if fp8:
+        log2_total = gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [total], gl.float32, True, 1)
+        floor = gl.maximum(level + (log2_total - FP8_DEPTH), LOWEST_LEVEL)
+    scores = warpgroup_mma_wait(0, deps=[pending])
+    p, new_level = probabilities(scores, scale, floor, biases, is_biased, acc, fp8)
+    decay = gl.exp2(level - new_level)
+    total = total * decay + row_sums(p, ones, total)
+    acc_decay = by_row(decay * read(memo, MEMO_UNIT_CHANGE), acc)
     if fp8:  # Each tile is summed apart: the FP8 unit's own accumulator is too narrow for a whole row.
-        acc = acc * acc_decay + multiply(as_operand(narrow, acc), v_tile.permute((1, 0)), gl.zeros_like(acc), False)
+        acc = acc * acc_decay + multiply(p, v_tile.permute((1, 0)), gl.zeros_like(acc), False)
     else:
-        acc = multiply(as_operand(narrow, acc), v_tile, acc * acc_decay, True)
-    total = total * by_row(decay, total) + warpgroup_mma_wait(0, deps=[sums])
-    return acc, new_unit, total, new_peak
+        acc = multiply(p, v_tile, acc * acc_decay, True)
+    return acc, total, new_level
 
 
 @gluon.jit
 def attend_rows(source, target, ring, sizes, notes, q_tiles, ones, INDEX: gl.constexpr, HEAD_DIM: gl.constexpr):
-    k_tiles, v_tiles, filled, emptied = ring
+    k_tiles, v_tiles, memos, filled, emptied = ring
     jobs, heads, group, queries, key_tiles = sizes
     keys: gl.constexpr = k_tiles.shape[1]
     dim: gl.constexpr = k_tiles.shape[2]
-    bits: gl.constexpr = v_tiles.dtype.primitive_bitwidth
     row_layout: gl.constexpr = gl.SliceLayout(1, accumulator_layout(keys, 8))
     q_tile = q_tiles.index(INDEX)
     jobs_a_slice = gl.cdiv(queries, WARPGROUPS * ROWS)
@@ -146,31 +163,27 @@ def attend_rows(source, target, ring, sizes, notes, q_tiles, ones, INDEX: gl.con
         slice_index = job // jobs_a_slice
         batch, head = (slice_index // heads).to(gl.int64), (slice_index % heads).to(gl.int64)
         start = (job % jobs_a_slice * WARPGROUPS + INDEX) * ROWS
-        note = notes + (slice_index // group * key_tiles).to(gl.int64) * (KEY_BIASES + keys)
-        next_is_biased = gl.load(note + IS_BIASED)
         q_scale = quantise_queries(source, batch, head, start, queries, q_tile, HEAD_DIM)
         q_scale = gl.convert_layout(q_scale, row_layout, assert_trivial=True)
         state = (
-            gl.zeros([ROWS, dim], gl.float32, accumulator_layout(dim, bits)),
-            gl.to_tensor(1.0),
-            gl.zeros([ROWS, SUM_WIDTH], gl.float32, accumulator_layout(SUM_WIDTH, bits)),
-            gl.full([ROWS], -1e30, gl.float32, row_layout),
+            gl.zeros([ROWS, dim], gl.float32, accumulator_layout(dim, v_tiles.dtype.primitive_bitwidth)),
+            q_scale * 0.0,  # NaN for a query that is not finite.
+            gl.full([ROWS], LOWEST_LEVEL, gl.float32, row_layout),
         )
         for index in range(key_tiles):
-            is_biased = next_is_biased
-            next_is_biased = gl.load(note + (KEY_BIASES + keys + IS_BIASED), mask=index + 1 < key_tiles, other=0.0)
+            note = notes + (slice_index // group * key_tiles + index).to(gl.int64) * (KEY_BIASES + keys)
+            mbarrier.wait(filled.index(stage), phase)
             state = attend_tile(
-                state, q_tile, q_scale, k_tiles.index(stage), v_tiles.index(stage), ones.permute((1, 0)),
-                filled.index(stage), phase, note, is_biased,
+                state, q_tile, q_scale, k_tiles.index(stage), v_tiles.index(stage), memos.index(stage),
+                note + KEY_BIASES, ones.permute((1, 0)),
             )  # fmt: skip
-            sync_warps()
-            mbarrier.arrive(emptied.index(stage))
-            note += KEY_BIASES + keys
-            stage, phase = next_stage(stage, phase, k_tiles.shape[0])
-        total = gl.max(state[2], 1)  # Its columns are equal.
-        # A row that sees no key gives zeros, as in SDPA.
-        result = state[0] * by_row(state[1] / gl.where(total == 0, 1.0, total), state[0])
-        store_rows(target, result, batch, head, start, queries, HEAD_DIM)
+            if index < key_tiles - 1:
+                stage, phase = release(emptied, stage, phase)
+        acc, total, level = state
+        # A row that sees no key gives zeros, as in SDPA. Any other without a sum has overflowed, and gives NaN.
+        factor = read(memos.index(stage), MEMO_UNIT) / gl.where((total == 0) & (level == LOWEST_LEVEL), 1.0, total)
+        stage, phase = release(emptied, stage, phase)
+        store_rows(target, acc * by_row(factor, acc), batch, head, start, queries, HEAD_DIM)
 
 
 @gluon.jit
@@ -212,6 +225,7 @@ def attend_specialised(
     k_tiles = gl.allocate_shared_memory(gl.int8, [STAGES, keys, dim], k_source.layout)
     v_tiles = gl.allocate_shared_memory(v_source.dtype, [STAGES, v_shape[0], v_shape[1]], v_source.layout)
     q_tiles = gl.allocate_shared_memory(gl.int8, [WARPGROUPS, ROWS, dim], k_source.layout)
+    memos = gl.allocate_shared_memory(gl.float32, [STAGES, MEMO_SIZE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
@@ -224,14 +238,14 @@ def attend_specialised(
 
     source = (q, q_batch, q_token, q_head, signs, log2_scale)
     target = (out, out_batch, out_token, alarm)
-    ring = (k_tiles, v_tiles, filled, emptied)
+    ring = (k_tiles, v_tiles, memos, filled, emptied)
     sizes = (jobs, heads, group, queries, key_tiles)
     gl.warp_specialize(
         [
             (attend_rows, (source, target, ring, sizes, notes, q_tiles, ones, 0, HEAD_DIM)),
             (attend_rows, (source, target, ring, sizes, notes, q_tiles, ones, 1, HEAD_DIM)),
             (attend_rows, (source, target, ring, sizes, notes, q_tiles, ones, 2, HEAD_DIM)),
-            (stream_tiles, (k_source, v_source, ring, sizes)),
+            (stream_tiles, (k_source, v_source, notes, ring, sizes)),
         ],
         [4, 4, 1],  # Warps, then registers, of all but the first.
         [160, 160, 24],

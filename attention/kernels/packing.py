@@ -99,25 +99,25 @@ def pack_keys_and_values(
         # Softmax ignores any shift of K, so the mean of a sample will do, and saves a pass over K.
         sampled = (tl.arange(0, CENTRE_ROWS).to(tl.int64) * length // CENTRE_ROWS).to(tl.int32)
         sample = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, sampled, length, HEAD_DIM, DIM)
-        if mask is None:
-            centre = tl.sum(sample.to(tl.float32) / CENTRE_ROWS, 0)
-        else:  # Padding can hold anything, so it sets neither the centre nor a scale.
-            seen = load_bias(mask + sampled.to(tl.int64) * mask_key, sampled < length) > HIDING_BIAS
-            count = tl.maximum(tl.sum(seen.to(tl.float32)), 1.0)
-            centre = tl.sum(tl.where(seen[:, None], sample.to(tl.float32) / count, 0.0), 0)
+        weights = tl.full([CENTRE_ROWS], 1.0 / CENTRE_ROWS, tl.float32)
+        if mask is not None:  # Padding can hold anything, so it sets neither the centre nor a scale.
+            seen = (load_bias(mask + sampled.to(tl.int64) * mask_key, sampled < length) > HIDING_BIAS).to(tl.float32)
+            weights = seen / tl.maximum(tl.sum(seen), 1.0)
+        centre = tl.sum(sample.to(tl.float32) * weights[:, None], 0)
         if centres is not None:
             tl.store(centres + slice_index.to(tl.int64) * DIM + channels, centre, mask=start == 0)
         signs = load_rotation(rotation, DIM)
         rows = tl.minimum(start + slots, length - 1)  # Copies of the last key leave the scale as it is.
         keys = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
-        # Halved, so that the difference fits the input's dtype again.
-        centred = keys.to(tl.float32) * 0.5 - (centre * 0.5)[None, :]
+        if keys.dtype == tl.float32:  # The rotation rounds them to 16 bits, which the centre would use up.
+            rotated = rotate(keys - centre[None, :], signs)
+        else:  # Centred first, they would be rounded a second time: 1.3% error with outlier channels, not 0.9%.
+            rotated = rotate(keys, signs) - tl.sum(rotate(sample, signs) * weights[:, None], 0)[None, :]
         if mask is not None:
             shown = load_bias(mask + rows.to(tl.int64) * mask_key, rows < length) > HIDING_BIAS
-            centred *= shown.to(tl.float32)[:, None]
-        rotated = rotate(centred, signs)
+            rotated *= shown.to(tl.float32)[:, None]
         k_scale = largest_magnitude(rotated, None) / 127.0 + SCALE_FLOOR
-        tl.store(note + K_SCALE, k_scale * (2.0 / signs.shape[0]))
+        tl.store(note + K_SCALE, k_scale / signs.shape[0])
         tl.store(packed_k + place + slots[:, None] * DIM + channels[None, :], to_int8(rotated * (1.0 / k_scale)))
     else:
         rows = start + slots

@@ -7,7 +7,7 @@ from sagepatch.attention.call import Call
 from sagepatch.attention.kernels import launch
 from sagepatch.attention.kernels.reference import reference_attention
 from sagepatch.attention.kernels.tiles import HOPPER, portable_tiles
-from support.tensors import DEVICE, OWN, bound, error, qkv, served_by
+from support.tensors import DEVICE, OWN, bound, error, qkv, served_by, with_a_sink
 
 own = pytest.mark.parametrize("backend", OWN)
 OFFERED = sorted(
@@ -54,6 +54,12 @@ def test_zeros(backend):
     assert error(served_by(backend, q, k, v), q, k, v) < bound(backend)
     assert error(served_by(backend, q * 0, k * 0, v), q * 0, k * 0, v) < bound(backend)
     assert not served_by(backend, q, k, v * 0).any()
+
+
+@own
+def test_many_faint_keys_behind_one_strong_key(backend):
+    q, k, v = with_a_sink()
+    assert error(served_by(backend, q, k, v), q, k, v) < bound(backend)
 
 
 @own

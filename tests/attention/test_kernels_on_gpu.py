@@ -7,7 +7,7 @@ from triton.runtime.jit import JITFunction
 from sagepatch.attention.call import Call
 from sagepatch.attention.kernels import launch
 from sagepatch.attention.kernels.reference import reference_attention
-from support.tensors import DEVICE, OWN, bound, error, qkv
+from support.tensors import DEVICE, OWN, bound, error, qkv, with_a_sink
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("fp8", [False, True])]
 
@@ -46,6 +46,30 @@ def test_values_that_change_size_from_tile_to_tile(fp8, scale):
     v = (v + 8) * torch.tensor([1e3, 0, 1e20, 1e-3, 1e20, 1.0]).repeat_interleave(128)[:700, None, None].to(v)
     for out in results(fp8, q, k, v, scale=scale):
         assert error(out, q, k, v, scale=scale) < bound(OWN[fp8])
+
+
+def test_many_faint_keys_behind_one_strong_key(fp8):
+    q, k, v = with_a_sink()
+    for out in results(fp8, q, k, v):
+        assert error(out, q, k, v) < bound(OWN[fp8])
+
+
+def test_outlier_channels_in_queries_and_keys(fp8):
+    """No worse than Comfy Kitchen's 1.28% and SageAttention 2.2's 3.3% on such inputs."""
+    q, k, v = qkv(256, 4608, heads=8, dim=128)
+    q[..., :2] *= 8
+    k[..., :2] *= 8
+    exact, _ = reference_attention(q, k, v)
+    for out in results(fp8, q, k, v):
+        assert (out - exact).norm() / exact.norm() < (0.033 if fp8 else 0.0128)
+
+
+@pytest.mark.parametrize("size", [1e3, 1e5, 1e6, 1e7])
+def test_enormous_scores_still_give_a_mean_of_the_values(fp8, size):
+    q, k, v = qkv(200, 256, dim=128)
+    for out in results(fp8, q * size, k, v / 100 + 1):
+        assert ((out - 1).abs() < 0.1).logical_or(~out.isfinite()).all()
+        assert size > 1e5 or out.isfinite().all()
 
 
 @pytest.mark.parametrize("spoilt", [None, "q nan", "k nan", "v nan", "q inf", "k inf", "v inf"])

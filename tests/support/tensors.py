@@ -16,6 +16,14 @@ def qkv(queries=70, keys=150, heads=2, dim=64, dtype=torch.bfloat16, batch=1, kv
     return [torch.randn(batch, tokens, count, dim).to(DEVICE, dtype) for tokens, count in shapes]
 
 
+def with_a_sink():
+    """Key 0 outweighs each other key 800,000 times, and has no value. So the others make the whole result."""
+    q, k, v = qkv(keys=2048, dim=64)
+    q, k, v = q / 10, k / 10, v + 4
+    q[..., 0], k[:, 0, :, 0], v[:, :128] = 8, 13.6, 0
+    return q, k, v
+
+
 def error(out, q, k, v, **options):
     return worst_head_error(out, reference_attention(q, k, v, **options)[0])
 
