@@ -52,12 +52,13 @@ def _serve_layer(call: Call, request: Request, model_call: ModelCall) -> Result:
     run = model_call.run
     if model_call.block in model_call.exact_blocks or call.keys in model_call.exact_keys:
         request = request.as_exact()
-    route = selection.route_for(call, request, run.report, run.irregular, run.checking_ms)
-    # The route's kernel is part of the layer, so what is demoted or due never crosses streams or precisions.
-    kind = (call.device, route.label, route.first, request.precision)
+    route = selection.route_for(call, request, run.report, run.irregular)
+    chosen = route.kernel(model_call.native_lead_ms)
+    # The chosen kernel is part of the layer, so what is demoted or due never crosses streams or precisions.
+    kind = (call.device, route.label, chosen, request.precision)
     layer = run.layer(model_call.step, model_call.block, model_call.position, *kind)
     model_call.position += 1
-    candidate = layer.demoted_to or route.first
+    candidate = layer.demoted_to or chosen
     while isinstance(outcome := _attempt(candidate, call, request, layer, model_call), str):
         candidate = _demote(layer, candidate, outcome, call, request, run)
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from . import crashes, storage
-from .backends import NATIVE
 from .backends.base import Candidate
 from .call import Call
 from .environment import describe_device
@@ -84,13 +83,11 @@ def _stored(
     return times if sound else {}
 
 
-def by_speed(
-    candidates: list[Candidate], times: dict[str, float], call: Call, checking_ms: float = 0.0
-) -> list[Candidate]:
+def by_speed(candidates: list[Candidate], times: dict[str, float], call: Call) -> list[Candidate]:
     """Fastest first, a near tie going to the more exact. Kernels that could not be timed come last."""
 
     def ms(candidate: Candidate) -> float:
-        return times.get(candidate.name, math.inf) + (0 if candidate.backend is NATIVE else checking_ms)
+        return times.get(candidate.name, math.inf)
 
     remaining, order = sorted(candidates, key=ms), []
     while remaining:

@@ -1,6 +1,7 @@
 """Which kernels may serve a call, and in which order."""
 
 import contextlib
+import math
 import threading
 import time
 from dataclasses import dataclass
@@ -36,16 +37,22 @@ class Route:
     label: str
     passed_over: dict[str, str]  # Backend to reason.
     milliseconds: dict[str, float]
+    native: Candidate | None  # The fastest of torch's own kernels, if they were timed too.
+
+    def kernel(self, native_lead_ms: float) -> Candidate:
+        """The first, unless it gains no more than that over torch's own."""
+        if self.native is None or not native_lead_ms:
+            return self.first
+        gain = self.milliseconds[self.native.name] - self.milliseconds.get(self.first.name, math.inf)
+        return self.first if gain > native_lead_ms else self.native
 
 
-def route_for(
-    call: Call, request: Request, report: Report, irregular: Context = contextlib.nullcontext, checking_ms: float = 0.0
-) -> Route:
+def route_for(call: Call, request: Request, report: Report, irregular: Context = contextlib.nullcontext) -> Route:
     mask = call.mask
     key = (
         request, call.q.shape, call.k.shape, call.v.shape[3], call.q.stride(), call.q.dtype, call.device,
         None if mask is None else (mask.shape, mask.dtype), call.scale > 0, call.causal, call.wants_lse,
-        on_side_stream(call.device), checking_ms,
+        on_side_stream(call.device),
     )  # fmt: skip
     if (route := _routes.get(key)) is None:
         if capturing(call.device):
@@ -56,7 +63,7 @@ def route_for(
         with _lock, irregular():
             if len(_routes) >= MOST_ROUTES:
                 _routes.clear()
-            route = _routes[key] = _find_route(call, request, report, checking_ms)
+            route = _routes[key] = _find_route(call, request, report)
     return route
 
 
@@ -103,7 +110,7 @@ def forget() -> None:
         plan.forget()
 
 
-def _find_route(call: Call, request: Request, report: Report, checking_ms: float) -> Route:
+def _find_route(call: Call, request: Request, report: Report) -> Route:
     require(request, call.device)
     passed_over: dict[str, str] = {}
     if request.backend != "auto":
@@ -114,23 +121,18 @@ def _find_route(call: Call, request: Request, report: Report, checking_ms: float
             return route
         else:
             try_out(request, call.device, call.q.dtype)
-    return _automatic_route(call, request, Precision[request.precision], report, passed_over, checking_ms)
+    return _automatic_route(call, request, Precision[request.precision], report, passed_over)
 
 
 def _automatic_route(
-    call: Call,
-    request: Request,
-    precision: Precision,
-    report: Report,
-    passed_over: dict[str, str],
-    checking_ms: float = 0.0,
+    call: Call, request: Request, precision: Precision, report: Report, passed_over: dict[str, str]
 ) -> Route:
     if call.keys < FEWEST_KEYS_TO_QUANTISE:
         precision = Precision.exact
     # Triton's interpreter is a thousand times slower than SDPA, and slow to time.
     backends = [backend for backend in BACKENDS.values() if not (backend.needs_gpu and interpreted(call.device))]
     qualified = [backend for backend in backends if _qualifies(backend, call, precision)]
-    route = _fastest(qualified, call, request, report, passed_over, checking_ms)
+    route = _fastest(qualified, call, request, report, passed_over)
     assert route is not None  # torch's last resort is always admitted.
     return route
 
@@ -146,12 +148,7 @@ def _qualifies(backend: Backend, call: Call, precision: Precision) -> bool:
 
 
 def _fastest(
-    backends: list[Backend],
-    call: Call,
-    request: Request,
-    report: Report,
-    passed_over: dict[str, str],
-    checking_ms: float = 0.0,
+    backends: list[Backend], call: Call, request: Request, report: Report, passed_over: dict[str, str]
 ) -> Route | None:
     def admit(candidate: Candidate) -> bool:
         return candidate == last_resort(call) or _verdict(candidate, call) is None
@@ -159,12 +156,14 @@ def _fastest(
     candidates = [Candidate(backend, variant) for backend in backends for variant in backend.variants(call)]
     times = plan.milliseconds(candidates, call, request, admit, report)
     started = time.perf_counter()
-    first = next(filter(admit, plan.by_speed(candidates, times, call, checking_ms)), None)
+    ranked = plan.by_speed(candidates, times, call)
+    first = next(filter(admit, ranked), None)
+    native = next((each for each in ranked if each.backend is NATIVE and each.name in times and admit(each)), None)
     report.add_preparation(compiling=time.perf_counter() - started)
     for candidate in candidates:
         if verdict := _verdicts.get((candidate, call.device, call.features)):
             passed_over[candidate.name] = verdict
-    return None if first is None else Route(first, call.label, passed_over, times)
+    return None if first is None else Route(first, call.label, passed_over, times, native)
 
 
 def _verdict(candidate: Candidate, call: Call) -> str | None:

@@ -49,7 +49,8 @@ def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[
     failures: dict[str, str] = {}
     with _card_held_to(VRAM[vram]), tempfile.TemporaryDirectory() as folder, Server(Path(folder), flags) as server:
         for round_number in range(rounds + 1):  # The first compiles and measures, and needs few steps.
-            for name in [name for name in rows if name not in failures]:
+            names = [name for name in rows if name not in failures]
+            for name in names[:: -1 if round_number % 2 else 1]:  # A card slows as it warms.
                 try:
                     outcomes[name].append(
                         server.run(sampling_workflow(model, rows[name], steps if round_number else 2))

@@ -1,6 +1,7 @@
 """Our own kernels: `triton_int8` (INT8 QK, fp16 PV) and `triton_fp8` (INT8 QK, FP8 PV)."""
 
 from dataclasses import replace
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -9,6 +10,8 @@ from ..call import Call, Result
 from ..kernels.tiles import INTERPRETED, Tiles, multiplies_fp8
 from ..precision import Precision
 from .base import HALF_DTYPES, Backend, Limits, Operands, gpu_problems, import_library, interpreted, nvidia_generation
+
+KERNELS = Path(__file__).parents[1] / "kernels"
 
 
 class TritonKernels(Backend):
@@ -53,7 +56,8 @@ class TritonKernels(Backend):
         return ["this Triton has no FP8 product for this GPU; update torch and Triton, or choose `triton_int8`"]
 
     def build(self) -> str:
-        return f"{import_library('', 'triton').__version__}{super().build()}"
+        changed = max(int(file.stat().st_mtime) for file in KERNELS.glob("*.py"))
+        return f"{import_library('', 'triton').__version__}@{changed}"
 
     def variants(self, call: Call) -> tuple[str, ...]:
         choices: tuple[Tiles, ...] = (INTERPRETED,)

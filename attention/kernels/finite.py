@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .starter import start
+
 BLOCK = 8192
 
 
@@ -15,4 +17,4 @@ def _scan(x, alarm, count, BLOCK: tl.constexpr):
 
 
 def flag_non_finite(x: Tensor, alarm: Tensor) -> None:
-    _scan[(triton.cdiv(x.numel(), BLOCK),)](x, alarm, x.numel(), BLOCK, num_warps=8)
+    start(_scan, -(-x.numel() // BLOCK), x, alarm, x.numel(), BLOCK, num_warps=8)

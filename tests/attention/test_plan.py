@@ -1,11 +1,13 @@
 """`auto`: what it picks, what it keeps on disk, and how little it measures."""
 
 import json
+import os
 
 import pytest
 import torch
 
 from sagepatch.attention import attend, plan, recording, selection
+from sagepatch.attention.backends import BACKENDS, triton_kernels
 from sagepatch.attention.backends.base import Candidate
 from sagepatch.attention.call import Call
 from support.planted import Planted, out_of_memory, raising, slow_down_native
@@ -112,3 +114,12 @@ def test_measuring_caps_heads_and_queries(shape, measured):
     x = torch.empty(shape, device="meta")
     capped = plan._capped(Call(x, x, x, None, 1.0))
     assert capped.q.shape == measured and capped.keys == shape[1] and capped.operations <= plan.MOST_OPERATIONS
+
+
+def test_an_update_to_any_of_our_kernels_is_another_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(triton_kernels, "KERNELS", tmp_path)
+    for name in ("launch.py", "hopper.py"):
+        (tmp_path / name).touch()
+    before = BACKENDS["triton_fp8"].build()
+    os.utime(tmp_path / "hopper.py", (2e9, 2e9))
+    assert BACKENDS["triton_fp8"].build() != before
