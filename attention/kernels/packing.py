@@ -11,7 +11,7 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 # A key tile's notes: its two scales (V's is 0 for a tile of zeros), whether any key has a bias, and each key's bias.
 K_SCALE, V_SCALE, IS_BIASED, KEY_BIASES = (tl.constexpr(place) for place in (0, 1, 2, 4))
-CENTRE_ROWS = tl.constexpr(32)
+CENTRE_ROWS = tl.constexpr(64)  # The fewest that Hopper's matrix unit takes.
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A dtype's most negative value would overflow in base 2. SDPA treats it as finite, and so do we.
 LOWEST_BIAS = tl.constexpr(-1e29)
@@ -107,12 +107,13 @@ def pack_keys_and_values(
         if centres is not None:
             tl.store(centres + slice_index.to(tl.int64) * DIM + channels, centre, mask=start == 0)
         signs = load_rotation(rotation, DIM)
+        rotated_centre = tl.sum(rotate(sample, signs) * weights[:, None], 0)
         rows = tl.minimum(start + slots, length - 1)  # Copies of the last key leave the scale as it is.
         keys = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
         if keys.dtype == tl.float32:  # The rotation rounds them to 16 bits, which the centre would use up.
             rotated = rotate(keys - centre[None, :], signs)
         else:  # Centred first, they would be rounded a second time: 1.3% error with outlier channels, not 0.9%.
-            rotated = rotate(keys, signs) - tl.sum(rotate(sample, signs) * weights[:, None], 0)[None, :]
+            rotated = rotate(keys, signs) - rotated_centre[None, :]
         if mask is not None:
             shown = load_bias(mask + rows.to(tl.int64) * mask_key, rows < length) > HIDING_BIAS
             rotated *= shown.to(tl.float32)[:, None]
