@@ -8,16 +8,17 @@ from typing import Any
 import torch
 
 from ..attention.environment import describe_device
-from . import bench_attention, bench_plot, bench_steps
+from . import bench_attention, bench_plot, bench_starts, bench_steps
 from .activations import dinov2_activations
 from .errors import CommandError
 
 DEFAULT_PICTURE = Path("bench.png")
+TABLES = ("attention", "steps", "both", "starts")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
-    option("--table", choices=("attention", "steps", "both"), default="both")
+    option("--table", choices=TABLES, default="both", help="both: attention and steps; starts: a first prompt")
     option("--json", type=Path, metavar="FILE", help="also write the figures there")
     option("--plot", type=Path, nargs="?", const=DEFAULT_PICTURE, metavar="FILE", help="also draw a chart (bench.png)")
     option("--from-json", type=Path, metavar="FILE", help="measure nothing: draw the figures that --json saved")
@@ -36,16 +37,18 @@ def run(options: argparse.Namespace) -> int:
     if options.json and options.from_json:
         raise CommandError("--from-json measures nothing for --json to write. Leave one of them out.")
     picture = options.plot or (DEFAULT_PICTURE if options.from_json else None)
+    if picture and options.table == "starts":
+        raise CommandError("The starts table has no chart. Leave out --plot and --from-json.")
     for file in (options.json, picture):
         if file and not file.resolve().parent.is_dir():
             raise CommandError(f"The folder of {file} does not exist. Create it first.")
     if picture:
         bench_plot.check_ready(picture)
-    if options.from_json:
-        chart = _saved(options.from_json, options.table)
-    else:
-        chart = bench_plot.chart_of(_measured(options), options.table)
+    figures = None if options.from_json else _measured(options)
     if picture:
+        chart = (
+            _saved(options.from_json, options.table) if figures is None else bench_plot.chart_of(figures, options.table)
+        )
         bench_plot.draw(chart, picture)
         print(f"\nThe chart is in {picture}.")
     return 0
@@ -67,14 +70,20 @@ def _measured(options: argparse.Namespace) -> dict[str, Any]:
     print(figures["device"] + ("" if on_gpu else ". There is no GPU, so small sizes are the default."), flush=True)
     rows = bench_steps.chosen_rows(options.rows, device)
     try:
-        if options.table != "steps":
+        if options.table in ("attention", "both"):
             cases = options.cases or (bench_attention.REAL_CASES if on_gpu else ["small"])
             trained = dinov2_activations() if options.dinov2 else None
             figures["attention"] = bench_attention.measure(cases, trained, device)
             print(bench_attention.as_text(figures["attention"]), flush=True)
-        if options.table != "attention":
+        models = options.models or (["flux", "wan"] if on_gpu else ["small-wan"])
+        if options.table == "starts":
+            figures["starts"], named = [], {name: rows[name] for name in options.rows or rows}
+            for model in models:
+                figures["starts"].append(bench_starts.measure(model, named, options.steps, options.vram))
+                print(bench_starts.as_text(figures["starts"][-1]), flush=True)
+        if options.table in ("steps", "both"):
             figures["steps"] = []
-            for model in options.models or (["flux", "wan"] if on_gpu else ["small-wan"]):
+            for model in models:
                 figures["steps"].append(bench_steps.measure(model, rows, options.steps, options.rounds, options.vram))
                 print(bench_steps.as_text(figures["steps"][-1]), flush=True)
     finally:

@@ -43,17 +43,21 @@ def chosen_rows(names: Sequence[str] | None, device: torch.device) -> Rows:
     return rows if names is None else {name: rows[name] for name in ("stock", *names)}
 
 
+def server_flags(vram: str) -> list[str]:
+    return device_flags() or (["--highvram"] if vram == "full" else [])
+
+
 def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[str, Any]:
-    flags = device_flags() or (["--highvram"] if vram == "full" else [])
+    flags = server_flags(vram)
     outcomes: dict[str, list[Outcome]] = {name: [] for name in rows}
     failures: dict[str, str] = {}
-    with _card_held_to(VRAM[vram]), tempfile.TemporaryDirectory() as folder, Server(Path(folder), flags) as server:
-        for round_number in range(rounds + 1):  # The first compiles and measures, and needs few steps.
+    with card_held_to(VRAM[vram]), tempfile.TemporaryDirectory() as folder, Server(Path(folder), flags) as server:
+        for round_number in range(rounds + 1):  # The first compiles and measures, and needs one step.
             names = [name for name in rows if name not in failures]
             for name in names[:: -1 if round_number % 2 else 1]:  # A card slows as it warms.
                 try:
                     outcomes[name].append(
-                        server.run(sampling_workflow(model, rows[name], steps if round_number else 2))
+                        server.run(sampling_workflow(model, rows[name], steps if round_number else 1))
                     )
                 except CommandError as error:
                     if name == "stock":
@@ -72,7 +76,7 @@ def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[
 
 
 @contextlib.contextmanager
-def _card_held_to(gigabytes: int | None) -> Iterator[None]:
+def card_held_to(gigabytes: int | None) -> Iterator[None]:
     """This process takes the rest, so ComfyUI really has no more."""
     ballast = []
     if torch.cuda.is_available():

@@ -3,6 +3,7 @@
 from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
+from ..compile_patches import warm_up
 from ..compile_patches.config import MODES, mode_refusal
 from ..compile_patches.graphs import CompileOptions
 from .host import kjnodes
@@ -71,6 +72,7 @@ class SagePatchCompile(io.ComfyNode):
         cls, scope: str | bool | None = None, shapes: str | None = None, mode: str | None = None
     ) -> bool | str:
         """Gives the reason for refusing torch's other modes. A linked input has no value yet."""
+        warm_up.begin()  # Here the prompt is only being queued, and its loaders have yet to run.
         mode = kjnodes.compile_choices(scope, shapes, mode)["mode"]
         refusal = kjnodes.refusal("scope", scope, SCOPES) or kjnodes.refusal("shapes", shapes, SHAPES)
         return refusal or mode is None or mode_refusal(mode) or True

@@ -1,5 +1,6 @@
 """Our own kernels: `triton_int8` (INT8 QK, fp16 PV) and `triton_fp8` (INT8 QK, FP8 PV)."""
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -49,6 +50,10 @@ class TritonKernels(Backend):
         import_library("install the Triton that matches your torch (triton-windows on Windows)", "triton")
         return import_library("Triton 3.3 or newer is needed", f"{__package__.rpartition('.')[0]}.kernels.launch")
 
+    @functools.cached_property
+    def _launch(self) -> ModuleType:
+        return self.library()
+
     def library_problems(self, device: torch.device) -> list[str]:
         capability = divmod(nvidia_generation(device), 10)
         if not self.fp8 or interpreted(device) or multiplies_fp8(capability, self.library().TRITON):
@@ -68,8 +73,8 @@ class TritonKernels(Backend):
         return tuple(tiles.name for tiles in choices)
 
     def run(self, operands: Operands, call: Call, variant: str) -> Result:
-        from ..kernels.launch import quantised_attention
-
         q, k, v = operands[:3] if operands.layout == "NHD" else (x.transpose(1, 2) for x in operands[:3])
-        out, lse = quantised_attention(replace(call, q=q, k=k, v=v), self.fp8, self._tiles[variant])
+        if not (q is call.q and k is call.k and v is call.v):
+            call = replace(call, q=q, k=k, v=v)
+        out, lse = self._launch.quantised_attention(call, self.fp8, self._tiles[variant])
         return out if operands.layout == "NHD" else out.transpose(1, 2), lse

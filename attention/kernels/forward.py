@@ -13,6 +13,7 @@ NO_MASK, KEY_MASK, FULL_MASK = (tl.constexpr(kind) for kind in range(3))
 # the sum so far, which is kept relative to it too.
 FP8_HEADROOM, FP8_DEPTH = tl.constexpr(math.log2(448)), tl.constexpr(24.0)
 LOWEST_LEVEL = tl.constexpr(-1e30)
+HIGHEST_FP8_LEVEL = tl.constexpr(2.0**20)  # Beyond it a level is so coarse that probabilities pass 448.
 
 
 @triton.jit
@@ -120,6 +121,8 @@ def attend_packed(
                 DIM, ROWS, KEYS, FP8, TMA, HALF_ACCUMULATOR, MASK, CAUSAL, True,
             )  # fmt: skip
 
+    if FP8 and MASK == NO_MASK:
+        total = tl.where(tl.abs(level) > HIGHEST_FP8_LEVEL, float("nan"), total)
     # A row that sees no key gives zeros, as in SDPA.
     result = (acc * (unit / tl.where(total == 0, 1.0, total))[:, None]).to(out.dtype.element_ty)
     out += batch * out_batch + head * HEAD_DIM + rows[:, None].to(tl.int64) * out_token + channels[None, :]

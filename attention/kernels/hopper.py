@@ -118,12 +118,17 @@ def either(a, b):
 
 
 @gluon.jit
-def row_sums(p, ones, like):
+def start_row_sums(p, ones):
     """By a product with ones: 3% faster than adding them with FP8, 16% with fp16."""
     bits: gl.constexpr = p.dtype.primitive_bitwidth
     sums = gl.zeros([ROWS, SUM_WIDTH], gl.float32, accumulator_layout(SUM_WIDTH, bits))
-    sums = multiply(as_operand(p, sums, bits), ones, sums, False)
-    return gl.convert_layout(gl.reduce(sums, 1, either), like.type.layout, assert_trivial=True)
+    return warpgroup_mma(as_operand(p, sums, bits), ones, sums, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def row_sums(pending, like):
+    equal_columns = warpgroup_mma_wait(0, deps=[pending])
+    return gl.convert_layout(gl.reduce(equal_columns, 1, either), like.type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -140,12 +145,16 @@ def attend_tile(state, q_tile, q_scale, k_tile, v_tile, memo, biases, ones):
     scores = warpgroup_mma_wait(0, deps=[pending])
     p, new_level = probabilities(scores, scale, floor, biases, is_biased, acc, fp8)
     decay = gl.exp2(level - new_level)
-    total = total * decay + row_sums(p, ones, total)
+    sums = start_row_sums(p, ones)
+    total *= decay
     acc_decay = by_row(decay * read(memo, MEMO_UNIT_CHANGE), acc)
-    if fp8:  # Each tile is summed apart: the FP8 unit's own accumulator is too narrow for a whole row.
+    if fp8:
+        total += row_sums(sums, total)  # First, since the product needs their registers.
+        # Each tile is summed apart: the FP8 unit's own accumulator is too narrow for a whole row.
         acc = acc * acc_decay + multiply(p, v_tile.permute((1, 0)), gl.zeros_like(acc), False)
     else:
         acc = multiply(p, v_tile, acc * acc_decay, True)
+        total += row_sums(sums, total)
     return acc, total, new_level
 
 

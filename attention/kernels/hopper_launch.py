@@ -18,8 +18,10 @@ ELEMENTS = {torch.int8: gl.int8, torch.float8_e4m3fn: gl.float8e4nv, torch.float
 
 
 @functools.cache
-def _shared_layout(height: int, width: int, dtype: torch.dtype) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout.get_default_for([height, width], ELEMENTS[dtype])
+def _descriptor_fields(height: int, width: int, dtype: torch.dtype) -> dict[str, object]:
+    layout = gl.NVMMASharedLayout.get_default_for([height, width], ELEMENTS[dtype])
+    one_tile = torch.empty(height, width, dtype=dtype, device="cpu")
+    return vars(TensorDescriptor.from_tensor(one_tile, [height, width], layout))
 
 
 @functools.cache
@@ -28,7 +30,10 @@ def cores(device: torch.device) -> int:
 
 
 def _tiled(x: Tensor, height: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(x, [height, x.shape[1]], _shared_layout(height, x.shape[1], x.dtype))
+    """For a new, dense tensor. The constructor's checks would add a tenth to the time of a launch."""
+    descriptor = object.__new__(TensorDescriptor)
+    vars(descriptor).update(_descriptor_fields(height, x.shape[1], x.dtype), base=x, shape=x.shape)
+    return descriptor
 
 
 def attend_on_hopper(call: Call, packed: Packed, out: Tensor, alarm: Tensor, fp8: bool, tiles: Tiles) -> None:

@@ -1,6 +1,7 @@
 """Runs a call through our kernels, a group of heads at a time."""
 
 import contextlib
+import functools
 import math
 import threading
 
@@ -37,9 +38,14 @@ def tiles_for(call: Call, capability: tuple[int, int], fp8: bool) -> tuple[Tiles
     return (*specialised_tiles(capability, call.head_dim), *portable) if plain and HAS_GLUON else portable
 
 
+@functools.cache
+def _unread_alarm(device: torch.device) -> Tensor:
+    return torch.empty(1, dtype=torch.int32, device=device)
+
+
 def quantised_attention(call: Call, fp8: bool, tiles: Tiles) -> Result:
     out, lse = call.empty_result()
-    alarm = call.alarm if call.alarm is not None else torch.empty(1, dtype=torch.int32, device=call.device)
+    alarm = call.alarm if call.alarm is not None else _unread_alarm(call.device)
     tokens_per_kv_head = call.queries * call.group + call.keys * (2 if fp8 else 3)
     packed_bytes = call.batch * call.kv_heads * tokens_per_kv_head * padded_head_dim(call.head_dim)
     groups = math.ceil(packed_bytes / PACKED_BYTES_PER_GROUP)

@@ -18,11 +18,12 @@ from ...attention.errors import BadInputError
 from ...attention.request import check_choice
 from ...attention.run import rehearsal
 from ...attention.storage import cache_folder
+from ...compile_patches import warm_up
 from ...compile_patches.cache import cache_in
 from ...compile_patches.compiler import Arguments, CompiledModel, Host
 from ...compile_patches.config import mode_refusal
 from ...compile_patches.graphs import BlockKind, CompileOptions, CompileReport
-from . import allocation_recorder, notices, weight_paging
+from . import allocation_recorder, notices, rope, weight_paging
 from .guard_scope import GuardScope
 from .hook import OVERRIDE, Override
 from .scope import ModelArguments, Options, patched_clone
@@ -66,6 +67,7 @@ class CompileScope(GuardScope):
         model = arguments.model.diffusion_model
         model = getattr(model, "_orig_mod", model)  # Another compile node may have swapped in its wrapper.
         if model not in self._models:
+            warm_up.wait()
             host = ComfyHost(self._report, arguments.sigma.device)
             self._models[model] = CompiledModel(model, self._options, host), host
         compiled, host = self._models[model]
@@ -73,7 +75,7 @@ class CompileScope(GuardScope):
         if self.action == "auto" and self._report.check_failed:
             self.action = "disable"
         paging = weight_paging.outside_graphs() if compiled.hides_layers else contextlib.nullcontext()
-        with compiled.swapped_in(), paging:
+        with compiled.swapped_in(), paging, rope.written_out():
             return super().around_model_call(arguments, proceed)
 
 

@@ -5,11 +5,14 @@ import itertools
 import comfy.controlnet
 import comfy.model_management
 import comfy.ops
+import comfy.quant_ops
 import pytest
 import torch
 from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
 
+from sagepatch.nodes.host import rope
 from support.host import Fixture, compiled, patched, ran_compiled, random_models, with_controlnet, with_override
+from support.tensors import DEVICE
 
 TOLERANCE = 1e-4
 
@@ -192,3 +195,20 @@ def test_a_lora_on_a_partly_loaded_model_needs_one_graph(graphs, monkeypatch, sh
         assert ran_compiled(sampled) and sampled.error_against(wan.sample(eager)) < TOLERANCE
     assert sampled.error_against(wan.sample()) > 30 * TOLERANCE
     assert len(graphs) == 1 and "sagepatch.opaque_layer" in graphs[0].code
+
+
+@pytest.mark.parametrize("name", ["flux", "wan"])
+def test_rope_is_traced_and_kitchen_is_left_as_it_was(small, graphs, name):
+    fixture, before = small(name), dict(vars(comfy.quant_ops.ck))
+    assert_equals_eager(fixture, compiled(fixture.model), fixture.model)
+    assert graphs and not any("comfy_kitchen" in graph.code for graph in graphs)
+    assert vars(comfy.quant_ops.ck) == before
+
+
+def test_rotations_for_more_tokens_go_to_kitchen():
+    x, rotations = torch.randn(1, 2, 5, 8, device=DEVICE), torch.randn(1, 1, 7, 4, 2, 2, device=DEVICE)
+    expected = comfy.quant_ops.ck.apply_rope1(x, rotations[:, :, :5])
+    with rope.written_out():
+        traced = torch.compile(comfy.quant_ops.ck.apply_rope1, backend="eager", fullgraph=True)
+        for given in (rotations, rotations[:, :, :5]):
+            torch.testing.assert_close(traced(x, given), expected)

@@ -1,0 +1,40 @@
+"""The benchmark's third table: the first step of the first prompt, each row in a ComfyUI that has just started."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from .bench_steps import VRAM, Rows, card_held_to, server_flags
+from .server import Server
+from .tables import table
+from .workflows import sampling_workflow
+
+
+def measure(model: str, rows: Rows, steps: int, vram: str) -> dict[str, Any]:
+    figures = {}
+    for name, patches in rows.items():
+        with (
+            card_held_to(VRAM[vram]),
+            tempfile.TemporaryDirectory() as folder,
+            Server(Path(folder), server_flags(vram)) as server,
+        ):
+            queued = time.perf_counter()
+            outcome = server.run(sampling_workflow(model, patches, steps))
+            figures[name] = {
+                "first_step_seconds": outcome.step_ms[0] / 1000,
+                "prompt_seconds": time.perf_counter() - queued,
+                "last_step_ms": outcome.step_ms[-1],
+                "attention": outcome.attention,
+                "compile": outcome.compile,
+            }
+    return {"model": model, "steps": steps, "rows": figures}
+
+
+def as_text(figures: dict[str, Any]) -> str:
+    rows = [
+        [name, f"{row['first_step_seconds']:.1f}", f"{row['prompt_seconds']:.1f}", f"{row['last_step_ms']:.1f}"]
+        for name, row in figures["rows"].items()
+    ]
+    title = f"\nThe first prompt of {figures['model']}, {figures['steps']} steps, with the caches as they are"
+    return "\n\n".join([title, table(["row", "first step, s", "whole prompt, s", "last step, ms"], rows)])

@@ -1,0 +1,55 @@
+"""Comfy Kitchen's RoPE is an op that the compiler cannot see into. Written out, it fuses with the norm before it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import comfy.quant_ops
+import torch
+from torch import Tensor
+
+from ...compile_patches.held import HeldGlobal
+
+_kitchen = getattr(comfy.quant_ops, "ck", None)
+# Each takes one or two tensors, then the rotations.
+_held = {
+    name: HeldGlobal[Any](functools.partial(getattr, _kitchen, name), functools.partial(setattr, _kitchen, name))
+    for name in ("apply_rope", "apply_rope1")
+    if hasattr(_kitchen, name)
+}
+
+
+def _rotated(x: Tensor, rotations: Tensor) -> Tensor:
+    """`rotations` ends in a 2 x 2 matrix for each pair of channels."""
+    pairs = x.unflatten(-1, (-1, 1, 2)).float()
+    return (
+        (rotations.float()[..., 0] * pairs[..., 0] + rotations.float()[..., 1] * pairs[..., 1]).flatten(-2).to(x.dtype)
+    )
+
+
+def _fits(x: Tensor, rotations: Tensor) -> bool:
+    """Kitchen has rules of its own for the rest, such as rotations for more tokens than there are."""
+    if rotations.ndim != x.ndim + 2 or 2 * rotations.shape[-3] != x.shape[-1] or rotations.dtype == torch.float64:
+        return False
+    return all(ours == 1 or ours == theirs for ours, theirs in zip(rotations.shape[:-3], x.shape[:-1], strict=True))
+
+
+@functools.cache  # Graphs are guarded on the very function.
+def _traceable(kitchens: Callable[..., Any]) -> Callable[..., Any]:
+    def apply_rope(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or not torch.compiler.is_dynamo_compiling() or not all(_fits(x, args[-1]) for x in args[:-1]):
+            return kitchens(*args, **kwargs)
+        results = tuple(_rotated(x, args[-1]) for x in args[:-1])
+        return results[0] if len(results) == 1 else results
+
+    return apply_rope
+
+
+@contextlib.contextmanager
+def written_out() -> Iterator[None]:
+    """Uncompiled calls still go to Kitchen, so each new graph is compared with its result."""
+    with contextlib.ExitStack() as stack:
+        for held in _held.values():
+            stack.enter_context(held.held_at(_traceable(held.unheld_value())))
+        yield
