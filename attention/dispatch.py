@@ -53,7 +53,7 @@ def _serve_layer(call: Call, request: Request, model_call: ModelCall) -> Result:
     if model_call.block in model_call.exact_blocks or call.keys in model_call.exact_keys:
         request = request.as_exact()
     route = selection.route_for(call, request, run.report, run.irregular)
-    chosen = route.kernel(model_call.native_lead_ms)
+    chosen = route.kernel(run.checking_ms)
     # The chosen kernel is part of the layer, so what is demoted or due never crosses streams or precisions.
     kind = (call.device, route.label, chosen, request.precision)
     layer = run.layer(model_call.step, model_call.block, model_call.position, *kind)

@@ -18,11 +18,6 @@ from .request import Request
 Output = TypeVar("Output")
 Context = Callable[[], contextlib.AbstractContextManager[object]]
 NO_BLOCK = -1
-# What a kernel that is checked must gain over torch's own, which is not. Checks add this much to an average call.
-CHECKING_MS = 0.03
-# The host waits for the last flag that such a kernel may set. If torch's kernels serve the closing blocks, the GPU
-# works on those while the host starts the next step.
-CLOSING_BLOCKS, CLOSING_MS = 2, 0.25
 
 
 @dataclass(slots=True)
@@ -41,9 +36,14 @@ class Layer:
 class Run:
     """The layers, flags and report of one run. Threads may share it, each on its own device."""
 
-    def __init__(self, checks: bool = True, irregular: Context = contextlib.nullcontext) -> None:
-        """`irregular` surrounds measuring and checking, which allocate as no other step does."""
-        self.checks, self.irregular = checks, irregular
+    def __init__(
+        self, checks: bool = True, irregular: Context = contextlib.nullcontext, checking_ms: float = 0.0
+    ) -> None:
+        """`irregular` surrounds measuring and checking, which allocate as no other step does.
+
+        A kernel that has to be checked is chosen only if it gains more than `checking_ms` a call.
+        """
+        self.checks, self.irregular, self.checking_ms = checks, irregular, checking_ms
         self.report = Report()
         self.exact_was_not_finite = False
         self.backends_used: set[tuple[Backend, torch.device]] = set()
@@ -85,7 +85,6 @@ class ModelCall:
     exact_blocks: frozenset[int] = frozenset()
     exact_keys: frozenset[int] = frozenset()  # Calls with one of these key counts stay exact.
     step: int | None = None  # Shared by the calls of one sampling step, such as the halves of guidance.
-    block_count: int | None = None  # None if the calls are no model's.
     repeatable: bool = True
     block: int = NO_BLOCK
     position: int = 0
@@ -106,12 +105,6 @@ class ModelCall:
 
     def enter_block(self, block: int) -> None:
         self.block, self.position = block, 0
-
-    @property
-    def native_lead_ms(self) -> float:
-        if self.block_count is None or not self.run.checks:
-            return 0.0
-        return CLOSING_MS if self.block >= max(0, self.block_count - CLOSING_BLOCKS) else CHECKING_MS
 
     def guarded(self, compute: Callable[[], Output]) -> Output:
         """Runs `compute`, and again with care if any attention output was not finite."""

@@ -25,6 +25,9 @@ from .scope import ModelArguments, Options, Scope, patched_clone
 from .triton_advice import advise_on_triton
 
 KEY = "sagepatch.attention"
+# What an average call loses unless torch's own kernel serves it. One call in ten is checked, and each check leaves the
+# GPU idle for 1 to 2 ms until the host is ahead again: Flux on an H200.
+CHECKING_MS = 0.15
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,9 @@ def with_attention(model: ModelPatcher, settings: AttentionSettings) -> ModelPat
 class AttentionScope(Scope):
     def __init__(self, settings: AttentionSettings) -> None:
         self._settings = settings
-        self._run = Run(settings.checks, allocation_recorder.paused)
+        self._run = Run(settings.checks, allocation_recorder.paused, CHECKING_MS)
         self._hooks: contextlib.ExitStack | None = None
         self._takes_image_keys: dict[nn.Module, bool] = {}  # For each model met so far.
-        self._block_count = 0
         self._overrides = Overrides()
         self._model_calls = 0
         self._step, self._sigmas = 0, None
@@ -93,7 +95,6 @@ class AttentionScope(Scope):
         if (sigmas := arguments.options.get("sigmas")) is not self._sigmas:  # Reading them would wait for the GPU.
             self._step, self._sigmas = self._step + 1, sigmas
         call = ModelCall(self._run, request, self._settings.exact_blocks, self._image_keys(arguments), self._step)
-        call.block_count = self._block_count
         call.repeatable = "ar_state" not in arguments.options  # Causal Wan appends to its key cache at each call.
         with call.as_current():
             outer, running.override = running.override, WITHOUT_OTHERS
@@ -110,9 +111,7 @@ class AttentionScope(Scope):
         if model not in self._takes_image_keys:
             self._takes_image_keys[model] = any(hasattr(module, "k_img") for module in model.modules())
             if self._hooks is not None:
-                blocks = find_blocks(model)
-                self._hooks.enter_context(numbered(blocks))
-                self._block_count = len(blocks)
+                self._hooks.enter_context(numbered(find_blocks(model)))
 
     def _install(self, options: Options) -> None:
         self._overrides.install(options)

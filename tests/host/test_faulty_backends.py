@@ -5,7 +5,7 @@ import pytest
 import torch
 from comfy_extras.nodes_easycache import EasyCacheNode
 
-from sagepatch.attention import NonFiniteError, crashes, run, selection
+from sagepatch.attention import NonFiniteError, crashes, selection
 from sagepatch.attention.run import current_model_call
 from sagepatch.nodes.host import attention_scope
 from support import planted as faults
@@ -199,9 +199,7 @@ def test_a_kernel_must_gain_more_than_checking_it_costs(wan, plant, monkeypatch)
     faults.slow_down_native(monkeypatch, 0.02)
     model, sizes = patched(wan.model, "auto"), {"latent": (16, 3, 14, 16), "text": (128, 64), "steps": 1}
     assert list(wan.sample(model, **sizes).attention["calls"]) == ["planted"]
-    monkeypatch.setattr(run, "CLOSING_MS", 200.0)
-    assert wan.sample(model, **sizes).attention["calls"] == {"planted": 2, "native": 4}
-    monkeypatch.setattr(run, "CHECKING_MS", 200.0)
+    monkeypatch.setattr(attention_scope, "CHECKING_MS", 200.0)
     assert list(wan.sample(model, **sizes).attention["calls"]) == ["native"]
     assert list(wan.sample(patched(wan.model, "planted"), **sizes).attention["calls"]) == ["planted"]
 
