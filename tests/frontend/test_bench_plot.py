@@ -45,6 +45,7 @@ def test_saved_figures_are_drawn_to_scale_with_their_errors(tmp_path):
         (["--from-json", "absent.json"], "", "cannot be read"),
         (["--from-json", "figures.json"], "[1]", "holds no benchmark"),
         (["--from-json", "figures.json"], '{"device": "a card"}', "no figures to draw"),
+        (["--table", "starts", "--plot"], "", "has no chart"),
         (["--plot", "chart.txt"], "", "End it in one of"),
         (["--plot", "absent/chart.png"], "", "Create it first"),
     ],
