@@ -6,29 +6,37 @@ from pathlib import Path
 from typing import Any
 
 from .bench_steps import VRAM, Rows, card_held_to, server_flags
-from .server import Server
+from .errors import CommandError
+from .server import Server, Workflow
 from .tables import table
 from .workflows import sampling_workflow
 
 
 def measure(model: str, rows: Rows, steps: int, vram: str) -> dict[str, Any]:
-    figures = {}
+    figures, failures = {}, {}
     for name, patches in rows.items():
         with (
             card_held_to(VRAM[vram]),
             tempfile.TemporaryDirectory() as folder,
             Server(Path(folder), server_flags(vram)) as server,
         ):
-            queued = time.perf_counter()
-            outcome = server.run(sampling_workflow(model, patches, steps))
-            figures[name] = {
-                "first_step_seconds": outcome.step_ms[0] / 1000,
-                "prompt_seconds": time.perf_counter() - queued,
-                "last_step_ms": outcome.step_ms[-1],
-                "attention": outcome.attention,
-                "compile": outcome.compile,
-            }
-    return {"model": model, "steps": steps, "rows": figures}
+            try:
+                figures[name] = _first_prompt(server, sampling_workflow(model, patches, steps))
+            except CommandError as error:
+                failures[name] = str(error).splitlines()[0]
+    return {"model": model, "steps": steps, "rows": figures, "failures": failures}
+
+
+def _first_prompt(server: Server, workflow: Workflow) -> dict[str, Any]:
+    queued = time.perf_counter()
+    outcome = server.run(workflow)
+    return {
+        "first_step_seconds": outcome.step_ms[0] / 1000,
+        "prompt_seconds": time.perf_counter() - queued,
+        "last_step_ms": outcome.step_ms[-1],
+        "attention": outcome.attention,
+        "compile": outcome.compile,
+    }
 
 
 def as_text(figures: dict[str, Any]) -> str:
@@ -37,4 +45,5 @@ def as_text(figures: dict[str, Any]) -> str:
         for name, row in figures["rows"].items()
     ]
     title = f"\nThe first prompt of {figures['model']}, {figures['steps']} steps, with the caches as they are"
-    return "\n\n".join([title, table(["row", "first step, s", "whole prompt, s", "last step, ms"], rows)])
+    failures = [f"{name} failed: {reason}" for name, reason in figures["failures"].items()]
+    return "\n\n".join([title, table(["row", "first step, s", "whole prompt, s", "last step, ms"], rows), *failures])

@@ -52,12 +52,12 @@ def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[
     outcomes: dict[str, list[Outcome]] = {name: [] for name in rows}
     failures: dict[str, str] = {}
     with card_held_to(VRAM[vram]), tempfile.TemporaryDirectory() as folder, Server(Path(folder), flags) as server:
-        for round_number in range(rounds + 1):  # The first compiles and measures, and needs one step.
+        for round_number in range(rounds + 1):  # The first compiles and measures, and needs few steps.
             names = [name for name in rows if name not in failures]
-            for name in names[:: -1 if round_number % 2 else 1]:  # A card slows as it warms.
+            for name in names[:: -1 if round_number and round_number % 2 == 0 else 1]:  # A card slows as it warms.
                 try:
                     outcomes[name].append(
-                        server.run(sampling_workflow(model, rows[name], steps if round_number else 1))
+                        server.run(sampling_workflow(model, rows[name], steps if round_number else 2))
                     )
                 except CommandError as error:
                     if name == "stock":

@@ -72,10 +72,12 @@ class SagePatchCompile(io.ComfyNode):
         cls, scope: str | bool | None = None, shapes: str | None = None, mode: str | None = None
     ) -> bool | str:
         """Gives the reason for refusing torch's other modes. A linked input has no value yet."""
-        warm_up.begin()  # Here the prompt is only being queued, and its loaders have yet to run.
         mode = kjnodes.compile_choices(scope, shapes, mode)["mode"]
         refusal = kjnodes.refusal("scope", scope, SCOPES) or kjnodes.refusal("shapes", shapes, SHAPES)
-        return refusal or mode is None or mode_refusal(mode) or True
+        if refusal := refusal or (None if mode is None else mode_refusal(mode)):
+            return refusal
+        warm_up.begin()  # Here the prompt is only being queued, and its loaders have yet to run.
+        return True
 
     @classmethod
     def execute(

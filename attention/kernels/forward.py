@@ -9,8 +9,8 @@ from .packing import K_SCALE, KEY_BIASES, LOG2_E, V_SCALE, load_bias, to_fp8
 
 NO_MASK, KEY_MASK, FULL_MASK = (tl.constexpr(kind) for kind in range(3))
 # Probabilities are relative to a "level" for each row. With fp16 that is the highest score so far. With FP8 it is
-# the tile's own highest, which becomes exactly 448, the largest in e4m3; but no more than FP8_DEPTH doublings below
-# the sum so far, which is kept relative to it too.
+# the tile's own highest, which becomes exactly 448, the largest in e4m3; unless the sum so far, which is kept in
+# the same units, would then pass 2**FP8_DEPTH.
 FP8_HEADROOM, FP8_DEPTH = tl.constexpr(math.log2(448)), tl.constexpr(24.0)
 LOWEST_LEVEL = tl.constexpr(-1e30)
 HIGHEST_FP8_LEVEL = tl.constexpr(2.0**20)  # Beyond it a level is so coarse that probabilities pass 448.

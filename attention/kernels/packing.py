@@ -102,6 +102,7 @@ def pack_keys_and_values(
         weights = tl.full([CENTRE_ROWS], 1.0 / CENTRE_ROWS, tl.float32)
         if mask is not None:  # Padding can hold anything, so it sets neither the centre nor a scale.
             seen = (load_bias(mask + sampled.to(tl.int64) * mask_key, sampled < length) > HIDING_BIAS).to(tl.float32)
+            sample = sample.to(tl.float32) * seen[:, None]
             weights = seen / tl.maximum(tl.sum(seen), 1.0)
         centre = tl.sum(sample.to(tl.float32) * weights[:, None], 0)
         if centres is not None:
@@ -110,13 +111,15 @@ def pack_keys_and_values(
         rotated_centre = tl.sum(rotate(sample, signs) * weights[:, None], 0)
         rows = tl.minimum(start + slots, length - 1)  # Copies of the last key leave the scale as it is.
         keys = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
-        if keys.dtype == tl.float32:  # The rotation rounds them to 16 bits, which the centre would use up.
+        if mask is not None:
+            shown = (load_bias(mask + rows.to(tl.int64) * mask_key, rows < length) > HIDING_BIAS).to(tl.float32)
+            keys = keys.to(tl.float32) * shown[:, None]
+        if k.dtype.element_ty == tl.float32:  # The rotation rounds them to 16 bits, which the centre would use up.
             rotated = rotate(keys - centre[None, :], signs)
         else:  # Centred first, they would be rounded a second time: 1.3% error with outlier channels, not 0.9%.
             rotated = rotate(keys, signs) - rotated_centre[None, :]
         if mask is not None:
-            shown = load_bias(mask + rows.to(tl.int64) * mask_key, rows < length) > HIDING_BIAS
-            rotated *= shown.to(tl.float32)[:, None]
+            rotated *= shown[:, None]
         k_scale = largest_magnitude(rotated, None) / 127.0 + SCALE_FLOOR
         tl.store(note + K_SCALE, k_scale / signs.shape[0])
         tl.store(packed_k + place + slots[:, None] * DIM + channels[None, :], to_int8(rotated * (1.0 / k_scale)))

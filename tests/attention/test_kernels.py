@@ -128,9 +128,10 @@ def test_head_groups_change_no_bit(backend, monkeypatch):
 
 
 @own
-def test_padding_may_hold_large_keys(backend):
+@pytest.mark.parametrize("size", [100, 5e37])
+def test_padding_may_hold_large_keys(backend, size):
     q, k, v = qkv(keys=300, dim=128)
-    k[:, 200:] *= 100
+    k[:, 200:] *= size
     mask = torch.arange(300, device=DEVICE) < 200
     assert error(served_by(backend, q, k, v, mask=mask), q, k, v, mask=mask) < bound(backend)
 
