@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 SAMPLE_MS = 4.0
-MOST_CALLS_PER_SAMPLE = 20
+MOST_CALLS_PER_SAMPLE, PRIMING_CALLS = 20, 5
 LONG_MS = 50.0  # Above this, a launch's latency of up to 0.5 ms does not matter.
 FEWEST_ROUNDS = 2
 
@@ -51,8 +51,9 @@ def _sample(function: Callable[[], object], device: torch.device, calls: int, pr
         return (time.perf_counter() - started) * 1000 / calls
     stream = torch.cuda.current_stream(device)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    if primed:
-        function()  # Fills the queue, so that the first launch's latency is not counted.
+    # These fill the queue, so that neither a launch's latency nor Python's first, slow passes are counted.
+    for _ in range(min(calls, PRIMING_CALLS) if primed else 0):
+        function()
     start.record(stream)
     for _ in range(calls):
         function()
