@@ -22,10 +22,8 @@ _held = {
 
 def _rotated(x: Tensor, rotations: Tensor) -> Tensor:
     """`rotations` ends in a 2 x 2 matrix for each pair of channels."""
-    pairs = x.unflatten(-1, (-1, 1, 2)).float()
-    return (
-        (rotations.float()[..., 0] * pairs[..., 0] + rotations.float()[..., 1] * pairs[..., 1]).flatten(-2).to(x.dtype)
-    )
+    (even, odd), (for_even, for_odd) = x.unflatten(-1, (-1, 1, 2)).float().unbind(-1), rotations.float().unbind(-1)
+    return torch.addcmul(for_even * even, for_odd, odd).flatten(-2).to(x.dtype)  # Rounds as Kitchen does.
 
 
 def _fits(x: Tensor, rotations: Tensor) -> bool:
