@@ -24,6 +24,12 @@ SAFE: Settings = {
     # Both choose by timing, so the bits could differ after a restart. Padding also fails on some fp16 models.
     (INDUCTOR, "shape_padding"): False,
     (INDUCTOR, "deterministic"): True,
+    # `sdpa_kernel`, which ComfyUI calls, leaves these in a graph with its choices spelt out. Unless they are vouched
+    # for, such a graph is traced a second time after each restart.
+    (INDUCTOR, "unsafe_marked_cacheable_functions"): {
+        "torch.nn.attention._sdpa_kernel": "1",
+        "torch.nn.attention._backend_from_string": "1",
+    },
     # Otherwise two sizes that happen to be equal are taken for one, and part again at the cost of a graph.
     ("torch.fx.experimental._config", "use_duck_shape"): False,
     # Otherwise a hook that another node puts on one block's layer is ignored.

@@ -23,7 +23,8 @@ _held = {
 def _rotated(x: Tensor, rotations: Tensor) -> Tensor:
     """`rotations` ends in a 2 x 2 matrix for each pair of channels."""
     (even, odd), (for_even, for_odd) = x.unflatten(-1, (-1, 1, 2)).float().unbind(-1), rotations.float().unbind(-1)
-    return torch.addcmul(for_even * even, for_odd, odd).flatten(-2).to(x.dtype)  # Rounds as Kitchen does.
+    # It rounds as Kitchen does. Narrowed after flattening, it would be stored in fp32 first.
+    return torch.addcmul(for_even * even, for_odd, odd).to(x.dtype).flatten(-2)
 
 
 def _fits(x: Tensor, rotations: Tensor) -> bool:

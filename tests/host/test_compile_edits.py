@@ -9,6 +9,8 @@ import comfy.quant_ops
 import pytest
 import torch
 from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
+from torch._functorch._aot_autograd.autograd_cache import check_node_safe
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sagepatch.nodes.host import rope
 from support.host import Fixture, compiled, patched, ran_compiled, random_models, with_controlnet, with_override
@@ -212,3 +214,12 @@ def test_rotations_for_more_tokens_go_to_kitchen():
         traced = torch.compile(comfy.quant_ops.ck.apply_rope1, backend="eager", fullgraph=True)
         for given in (rotations, rotations[:, :, :5]):
             torch.testing.assert_close(traced(x, given), expected)
+
+
+def test_a_graph_that_chooses_its_sdpa_kernel_can_be_cached(wan, graphs):
+    def choosing(attention, *args, **kwargs):
+        with sdpa_kernel([SDPBackend.MATH]):
+            return attention(*args, **kwargs)
+
+    graphs.backend = lambda graph: [check_node_safe(node) for node in graph.graph.nodes] and graph.forward
+    assert ran_compiled(wan.sample(compiled(with_override(wan.model, choosing)))) and "_sdpa_kernel" in graphs[0].code
