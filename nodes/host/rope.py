@@ -45,10 +45,18 @@ def _traceable(kitchens: Callable[..., Any]) -> Callable[..., Any]:
     return apply_rope
 
 
+@functools.cache
+def _kitchen_has_cuda() -> bool:
+    state = getattr(_kitchen, "list_backends", dict)().get("cuda", {})
+    return bool(state.get("available")) and not state.get("disabled")
+
+
 @contextlib.contextmanager
 def written_out() -> Iterator[None]:
     """Uncompiled calls still go to Kitchen, so each new graph is compared with its result."""
     with contextlib.ExitStack() as stack:
-        for held in _held.values():
-            stack.enter_context(held.held_at(_traceable(held.unheld_value())))
+        for name, held in _held.items():
+            # Wan's long rows fuse badly: with Kitchen's CUDA kernel its step is 1% faster.
+            if name != "apply_rope1" or not _kitchen_has_cuda():
+                stack.enter_context(held.held_at(_traceable(held.unheld_value())))
         yield

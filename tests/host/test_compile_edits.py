@@ -199,11 +199,12 @@ def test_a_lora_on_a_partly_loaded_model_needs_one_graph(graphs, monkeypatch, sh
     assert len(graphs) == 1 and "sagepatch.opaque_layer" in graphs[0].code
 
 
-@pytest.mark.parametrize("name", ["flux", "wan"])
-def test_rope_is_traced_and_kitchen_is_left_as_it_was(small, graphs, name):
+@pytest.mark.parametrize(("name", "cuda", "traced"), [("flux", True, True), ("wan", False, True), ("wan", True, False)])
+def test_rope_is_traced_and_kitchen_is_left_as_it_was(small, graphs, monkeypatch, name, cuda, traced):
+    monkeypatch.setattr(rope, "_kitchen_has_cuda", lambda: cuda)
     fixture, before = small(name), dict(vars(comfy.quant_ops.ck))
     assert_equals_eager(fixture, compiled(fixture.model), fixture.model)
-    assert graphs and not any("comfy_kitchen" in graph.code for graph in graphs)
+    assert {"comfy_kitchen" not in graph.code for graph in graphs} == {traced}
     assert vars(comfy.quant_ops.ck) == before
 
 
