@@ -1,6 +1,6 @@
 """A flag for each layer, on the device, that non-finite attention output sets without a host sync."""
 
-import contextlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,7 +8,8 @@ from torch import Tensor
 from .backends.base import nvidia_generation
 
 SLOTS = 1024
-_triton_scan_works: dict[torch.device, bool] = {}
+Scan = Callable[[Tensor, Tensor], None]
+_scans: dict[torch.device, Scan | None] = {}
 
 
 class Alarms:
@@ -45,12 +46,24 @@ class Alarms:
 
 def watch(out: Tensor, alarm: Tensor) -> None:
     """Sets the flag if the dense tensor `out` holds NaN or infinity."""
-    if _triton_scan_works.get(out.device, nvidia_generation(out.device) >= 80) and out.dtype != torch.float64:
-        _triton_scan_works[out.device] = False
-        with contextlib.suppress(Exception), torch.cuda.device(out.device):  # No Triton, or one that cannot compile.
-            from .kernels.finite import flag_non_finite
-
-            flag_non_finite(out, alarm)
-            _triton_scan_works[out.device] = True
+    device = out.device
+    if device not in _scans:
+        _scans[device] = _triton_scan(device)
+    if (scan := _scans[device]) is not None and out.dtype != torch.float64:
+        try:
+            with torch.cuda.device(device.index):
+                scan(out, alarm)
             return
+        except Exception:  # A Triton that cannot compile.
+            _scans[device] = None
     alarm |= ~torch.linalg.vector_norm(out, torch.inf).isfinite()
+
+
+def _triton_scan(device: torch.device) -> Scan | None:
+    if nvidia_generation(device) < 80:
+        return None
+    try:
+        from .kernels.finite import flag_non_finite
+    except Exception:  # A broken install can raise anything.
+        return None
+    return flag_non_finite
