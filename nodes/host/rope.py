@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...compile_patches.held import HeldGlobal
 
-_kitchen = getattr(comfy.quant_ops, "ck", None)
+_kitchen: Any = getattr(comfy.quant_ops, "ck", None)
 # Each takes one or two tensors, then the rotations.
 _held = {
     name: HeldGlobal[Any](functools.partial(getattr, _kitchen, name), functools.partial(setattr, _kitchen, name))
@@ -47,7 +47,7 @@ def _traceable(kitchens: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _kitchen_has_cuda() -> bool:
-    state = getattr(_kitchen, "list_backends", dict)().get("cuda", {})
+    state = _kitchen.list_backends().get("cuda", {})
     return bool(state.get("available")) and not state.get("disabled")
 
 
