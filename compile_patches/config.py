@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .held import HeldGlobal
+from .held import HeldGlobal, held_attribute
 
 DYNAMO, INDUCTOR = "torch._dynamo.config", "torch._inductor.config"
 Settings = Mapping[tuple[str, str], object]
@@ -85,8 +85,7 @@ _held_settings: dict[tuple[Any, str], HeldGlobal[object]] = {}
 
 
 def _held(config: Any, name: str) -> HeldGlobal[object]:
-    fresh = HeldGlobal[object](functools.partial(getattr, config, name), functools.partial(setattr, config, name))
-    return _held_settings.setdefault((config, name), fresh)
+    return _held_settings.setdefault((config, name), held_attribute(config, name))
 
 
 @functools.cache

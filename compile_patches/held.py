@@ -1,9 +1,10 @@
 """Changes a global for as long as any caller needs it, and then puts back what it was."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
 
@@ -42,3 +43,7 @@ class HeldGlobal(Generic[Value]):
                 self._holders -= 1
                 if not self._holders:
                     self._write(restored)
+
+
+def held_attribute(owner: object, name: str) -> HeldGlobal[Any]:
+    return HeldGlobal(functools.partial(getattr, owner, name), functools.partial(setattr, owner, name))

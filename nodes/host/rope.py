@@ -9,15 +9,11 @@ import comfy.quant_ops
 import torch
 from torch import Tensor
 
-from ...compile_patches.held import HeldGlobal
+from ...compile_patches.held import held_attribute
 
 _kitchen: Any = getattr(comfy.quant_ops, "ck", None)
 # Each takes one or two tensors, then the rotations.
-_held = {
-    name: HeldGlobal[Any](functools.partial(getattr, _kitchen, name), functools.partial(setattr, _kitchen, name))
-    for name in ("apply_rope", "apply_rope1")
-    if hasattr(_kitchen, name)
-}
+_held = {name: held_attribute(_kitchen, name) for name in ("apply_rope", "apply_rope1") if hasattr(_kitchen, name)}
 
 
 def _rotated(x: Tensor, rotations: Tensor) -> Tensor:

@@ -8,15 +8,11 @@ from typing import Any
 import comfy.ops
 import torch
 
-from ...compile_patches.held import HeldGlobal
+from ...compile_patches.held import held_attribute
 
 # The last is in newer ComfyUI only. Each takes the layer first.
 FETCHERS = ("cast_bias_weight", "uncast_bias_weight", "linear_input_act")
-_held = {
-    name: HeldGlobal[Any](functools.partial(getattr, comfy.ops, name), functools.partial(setattr, comfy.ops, name))
-    for name in FETCHERS
-    if hasattr(comfy.ops, name)
-}
+_held = {name: held_attribute(comfy.ops, name) for name in FETCHERS if hasattr(comfy.ops, name)}
 
 
 @functools.cache  # Graphs are guarded on the very function.
