@@ -44,11 +44,11 @@ def run(options: argparse.Namespace) -> int:
             raise CommandError(f"The folder of {file} does not exist. Create it first.")
     if picture:
         bench_plot.check_ready(picture)
-    figures = None if options.from_json else _measured(options)
+    if options.from_json:
+        chart = _saved(options.from_json, options.table)
+    else:
+        chart = bench_plot.chart_of(_measured(options), options.table)
     if picture:
-        chart = (
-            _saved(options.from_json, options.table) if figures is None else bench_plot.chart_of(figures, options.table)
-        )
         bench_plot.draw(chart, picture)
         print(f"\nThe chart is in {picture}.")
     return 0

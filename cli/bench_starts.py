@@ -1,11 +1,9 @@
 """The benchmark's third table: the first step of the first prompt, each row in a ComfyUI that has just started."""
 
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
-from .bench_steps import VRAM, Rows, card_held_to, server_flags
+from .bench_steps import Rows, fresh_server
 from .errors import CommandError
 from .server import Server, Workflow
 from .tables import table
@@ -15,11 +13,7 @@ from .workflows import sampling_workflow
 def measure(model: str, rows: Rows, steps: int, vram: str) -> dict[str, Any]:
     figures, failures = {}, {}
     for name, patches in rows.items():
-        with (
-            card_held_to(VRAM[vram]),
-            tempfile.TemporaryDirectory() as folder,
-            Server(Path(folder), server_flags(vram)) as server,
-        ):
+        with fresh_server(vram) as server:
             try:
                 figures[name] = _first_prompt(server, sampling_workflow(model, patches, steps))
             except CommandError as error:

@@ -43,15 +43,17 @@ def chosen_rows(names: Sequence[str] | None, device: torch.device) -> Rows:
     return rows if names is None else {name: rows[name] for name in ("stock", *names)}
 
 
-def server_flags(vram: str) -> list[str]:
-    return device_flags() or (["--highvram"] if vram == "full" else [])
+@contextlib.contextmanager
+def fresh_server(vram: str) -> Iterator[Server]:
+    flags = device_flags() or (["--highvram"] if vram == "full" else [])
+    with _card_held_to(VRAM[vram]), tempfile.TemporaryDirectory() as folder, Server(Path(folder), flags) as server:
+        yield server
 
 
 def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[str, Any]:
-    flags = server_flags(vram)
     outcomes: dict[str, list[Outcome]] = {name: [] for name in rows}
     failures: dict[str, str] = {}
-    with card_held_to(VRAM[vram]), tempfile.TemporaryDirectory() as folder, Server(Path(folder), flags) as server:
+    with fresh_server(vram) as server:
         for round_number in range(rounds + 1):  # The first compiles and measures, and needs few steps.
             names = [name for name in rows if name not in failures]
             for name in names[:: -1 if round_number and round_number % 2 == 0 else 1]:  # A card slows as it warms.
@@ -76,7 +78,7 @@ def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[
 
 
 @contextlib.contextmanager
-def card_held_to(gigabytes: int | None) -> Iterator[None]:
+def _card_held_to(gigabytes: int | None) -> Iterator[None]:
     """This process takes the rest, so ComfyUI really has no more."""
     ballast = []
     if torch.cuda.is_available():
