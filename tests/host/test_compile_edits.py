@@ -12,6 +12,8 @@ from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
 from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sagepatch.compile_patches import warm_up
+from sagepatch.nodes.compile_model import SagePatchCompile
 from sagepatch.nodes.host import rope
 from support.host import Fixture, compiled, patched, ran_compiled, random_models, with_controlnet, with_override
 from support.tensors import DEVICE
@@ -224,3 +226,12 @@ def test_a_graph_that_chooses_its_sdpa_kernel_can_be_cached(wan, graphs):
 
     graphs.backend = lambda graph: [check_node_safe(node) for node in graph.graph.nodes] and graph.forward
     assert ran_compiled(wan.sample(compiled(with_override(wan.model, choosing)))) and "_sdpa_kernel" in graphs[0].code
+
+
+def test_a_valid_prompt_starts_the_warm_up_and_the_sampler_waits_for_it(wan, graphs, monkeypatch):
+    events = []
+    monkeypatch.setattr(warm_up, "begin", lambda: events.append("begin"))
+    monkeypatch.setattr(warm_up, "wait", lambda: events.append(f"wait with {len(graphs)} graphs"))
+    assert "CUDA graphs" in SagePatchCompile.validate_inputs(mode="reduce-overhead") and not events
+    assert SagePatchCompile.validate_inputs(mode="default") is True
+    assert ran_compiled(wan.sample(compiled(wan.model))) and events == ["begin", "wait with 0 graphs"]
