@@ -1,5 +1,6 @@
 """install.bat under Wine, handing over to a real Windows Python, which has no torch."""
 
+import functools
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,16 @@ needs_wine = pytest.mark.skipif(
 NO_TORCH = "This Python has no torch"
 
 
+@functools.cache
+def wine_command():
+    """Debian's Wine has no preloader, so a randomly placed heap can land on 0x7ffe0000, which Windows needs.
+
+    That process then fails to start, with WinError 1359. Some containers forbid fixed addresses.
+    """
+    fixed = ["setarch", "--addr-no-randomize"]
+    return [*fixed, "wine"] if shutil.which("setarch") and run(*fixed, "true")[0] == 0 else ["wine"]
+
+
 @pytest.fixture(scope="module")
 def wine(tmp_path_factory):
     prefix = tmp_path_factory.mktemp("wine")
@@ -23,7 +34,7 @@ def wine(tmp_path_factory):
     quiet = {"env": variables(**settings), "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     # Wine's services would otherwise start with each command, and hold its output open.
     subprocess.run(["wineserver", "--persistent=60"], check=True, **quiet)
-    subprocess.run(["wine", "winecfg", "-v", "win10"], check=True, **quiet)
+    subprocess.run([*wine_command(), "winecfg", "-v", "win10"], check=True, **quiet)
     yield settings
     subprocess.run(["wineserver", "--kill"], **quiet)
     shutil.rmtree(prefix, ignore_errors=True)
@@ -53,7 +64,8 @@ def place_python(folder):
 
 def start(wine, pack, *arguments, **changes):
     """From its own folder, as Explorer starts it."""
-    return run("wine", "cmd", "/c", "install.bat", *arguments, cwd=pack, typed=b"\r\n", **{**wine, **changes})
+    command = [*wine_command(), "cmd", "/c", "install.bat", *arguments]
+    return run(*command, cwd=pack, typed=b"\r\n", **{**wine, **changes})
 
 
 def chosen_python(output):
@@ -116,5 +128,5 @@ def test_the_doctor_runs_on_windows_and_hides_the_profile(wine, tmp_path):
     settings = {**wine, "PYTHONIOENCODING": None}
     script = f"import os, runpy; os.environ['USERPROFILE'] = {windows_path(python.parent)!a}; "
     script += f"runpy.run_path({windows_path(PACK / '__init__.py')!a}, run_name='__main__')"
-    output = succeed("wine", python / "python.exe", "-c", script, "doctor", **settings)
+    output = succeed(*wine_command(), python / "python.exe", "-c", script, "doctor", **settings)
     assert "portable, %USERPROFILE%\\python_embeded\\python.exe" in output and "PROBLEM torch" in output
