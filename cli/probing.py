@@ -5,6 +5,7 @@ import os
 import queue
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from .comfyui import PACK
-from .shell import last_lines, python
+from .shell import last_lines, python, starting
 
 SECONDS = 300  # For each probe. A first compile on a slow disk, under a virus scanner, takes minutes.
 MARK = b"sagepatch-answer "
@@ -39,13 +40,14 @@ def probe(names: Sequence[str], environment: Mapping[str, str] | None = None) ->
 
 def _answers_of_one_child(names: Sequence[str], environment: Mapping[str, str]) -> Iterator[Answer]:
     with tempfile.TemporaryFile() as chatter, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        child = subprocess.Popen(
-            [*python(), "-c", _START, str(PACK / "__init__.py"), scratch, *names],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=chatter,
-            env={**os.environ, **environment},
-        )
+        with starting(sys.executable):
+            child = subprocess.Popen(
+                [*python(), "-c", _START, str(PACK / "__init__.py"), scratch, *names],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=chatter,
+                env={**os.environ, **environment},
+            )
         lines: queue.Queue[bytes] = queue.Queue()
         threading.Thread(target=_forward, args=(child.stdout, lines), daemon=True).start()
         try:

@@ -1,15 +1,17 @@
 """Commands for this very interpreter, as a user would type them, and the output of other programs."""
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import locale
 import re
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .comfyui import PACK
+from .errors import CommandError
 
 
 def python() -> list[str]:
@@ -49,6 +51,17 @@ def package_tool(action: str) -> list[str] | None:
 
 def package_command(action: str, *arguments: str) -> str:
     return typed([*(package_tool(action) or [*python(), "-m", "pip", action]), *arguments])
+
+
+@contextlib.contextmanager
+def starting(program: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CommandError(
+            f"{Path(program).name} could not be started ({error.strerror or error}). "
+            "Allow it in your virus scanner, or close other programs to free memory, then run this again."
+        ) from error
 
 
 def decoded(output: bytes) -> str:

@@ -13,13 +13,15 @@ from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
 from ..errors import CommandError
-from ..shell import last_lines, package_tool
+from ..shell import last_lines, package_tool, starting
 from .catalogue import Download
 from .plan import Package
 
 SILENT_SECONDS = 60
 # Scripts (Triton's profiler, which nothing here needs), and bytecode, whose folder all packages share.
 LEFT_OUT = ("bin", "Scripts", "__pycache__")
+# A pip.ini with `user = true` forbids --target. A link into uv's cache would tie the two together.
+TOOL_SETTINGS = {"PIP_USER": "0", "PIP_COMPILE": "0", "UV_LINK_MODE": "copy", "PYTHONIOENCODING": "utf-8"}
 
 
 def download(source: Download, folder: Path) -> Path:
@@ -49,15 +51,15 @@ def stage_package(package: Package, folder: Path) -> None:
         wheel = download(package.download, folder.parent)
         _open_archive(wheel).close()
         source = ["--no-index", str(wheel)]
-    finished = subprocess.run(
-        [*tool, "--quiet", "--no-deps", "--only-binary", ":all:", "--target", str(folder), *source],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        # A pip.ini with `user = true` forbids --target. A link into uv's cache would tie the two together.
-        env={**os.environ, "PIP_USER": "0", "PIP_COMPILE": "0", "UV_LINK_MODE": "copy", "PYTHONIOENCODING": "utf-8"},
-        check=False,
-    )
+    with starting(tool[0]):
+        finished = subprocess.run(
+            [*tool, "--quiet", "--no-deps", "--only-binary", ":all:", "--target", str(folder), *source],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **TOOL_SETTINGS},
+            check=False,
+        )
     if finished.returncode:
         raise CommandError(
             f"{package.name} {package.version} could not be fetched:\n{last_lines(finished.stdout, 6)}\n"

@@ -10,7 +10,7 @@ import pytest
 from install.scratch import PACK, Environment, run, succeed
 
 from sagepatch.attention.backends import BACKENDS
-from sagepatch.cli import probing
+from sagepatch.cli import main, probing
 from sagepatch.cli.doctor import folders, kernels
 from sagepatch.cli.doctor.launch import Running, launch_findings
 from sagepatch.cli.doctor.redaction import redacted
@@ -89,6 +89,14 @@ def test_the_cures_run_as_printed(examined):
 def test_a_python_without_torch(tmp_path):
     status, output = run(Environment(tmp_path / "empty", hidden=["*"]).python, PACK / "__init__.py", "doctor")
     assert status == 0 and "PROBLEM torch: this Python has none" in output
+
+
+@pytest.mark.parametrize("name", ["doctor", "install"])
+def test_a_python_that_may_not_start_another(tmp_path, monkeypatch, capsys, name):
+    (blocked := tmp_path / "python.exe").write_bytes(b"")
+    monkeypatch.setattr(sys, "executable", str(blocked))
+    assert main([name]) == 1
+    assert "python.exe could not be started" in (message := capsys.readouterr().err) and "virus scanner" in message
 
 
 @pytest.mark.parametrize(

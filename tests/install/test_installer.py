@@ -197,6 +197,13 @@ def test_with_neither_pip_nor_uv_it_uses_the_pip_inside_python(tmp_path, files):
     assert TRITON_FILE in files.requests
 
 
+def test_a_package_tool_that_cannot_be_started(tmp_path, files):
+    (broken := tmp_path / "uv").write_bytes(b"not a program")
+    broken.chmod(0o755)
+    setup = Setup(tmp_path, files, hidden=["pip", "pip-*"])
+    setup.assert_fails_cleanly("uv could not be started", PATH=f"{tmp_path}:/usr/bin:/bin")
+
+
 @pytest.mark.parametrize(("name", "cause"), [(TRITON_FILE, "could not be fetched"), (SAGE_FILE, "--no-sage")])
 def test_a_broken_download(setup, files, name, cause):
     files.cut_short = name
