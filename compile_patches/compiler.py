@@ -17,6 +17,8 @@ from .opaque_layers import Forward
 # For the whole process, so that editing a node or loading the model again keeps the graphs.
 _kinds: dict[tuple[object, ...], BlockKind] = {}
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# A hidden layer has no backward pass, and a compiled one would go unchecked.
+TRAINING = "it is being trained; no action is needed"
 
 
 class Host(Observer):
@@ -75,7 +77,7 @@ class CompiledModel:
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Another compile node is tracing the whole model.
             return forward(*args, **kwargs)
-        if objection := self._host.objection(block, kwargs):
+        if objection := TRAINING if torch.is_grad_enabled() else self._host.objection(block, kwargs):
             self._host.count_uncompiled(kind.name, objection)
             return forward(*args, **kwargs)
         args, kwargs = self._host.simplify(block, args, kwargs)

@@ -68,6 +68,7 @@ class AttentionScope(Scope):
         self._takes_image_keys: dict[nn.Module, bool] = {}  # For each model met so far.
         self._overrides = Overrides()
         self._model_calls = 0
+        self._training = False
         self._step, self._sigmas = 0, None
 
     @contextlib.contextmanager
@@ -89,6 +90,7 @@ class AttentionScope(Scope):
 
     def around_model_call(self, arguments: ModelArguments, proceed: Callable[[], Tensor]) -> Tensor:
         self._model_calls += 1
+        self._training |= torch.is_grad_enabled()
         self._meet(arguments.model.diffusion_model)
         self._install(arguments.options)
         request = self._settings.request if self._in_range(arguments) else self._settings.request.as_exact()
@@ -135,6 +137,8 @@ class AttentionScope(Scope):
         return frozenset({image.shape[-2]})
 
     def _why_no_calls(self) -> str:
+        if self._training:
+            return "Training needs gradients, so ComfyUI's own attention ran. No action is needed."
         if self._overrides.met_another:
             return "Another node's attention override took every call. Bypass that node to use SagePatch."
         return (
