@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import config, opaque_layers
+from . import config
 from .blocks import find_blocks, is_linear
+from .forwards import Forward, SwappedForwards
 from .graphs import BlockCall, BlockKind, CompileOptions, Observer
-from .opaque_layers import Forward
+from .opaque_layers import HiddenLayers
 
 # For the whole process, so that editing a node or loading the model again keeps the graphs.
 _kinds: dict[tuple[object, ...], BlockKind] = {}
@@ -41,39 +42,30 @@ class CompiledModel:
     def __init__(self, model: nn.Module, options: CompileOptions, host: Host) -> None:
         self._options, self._host = options, host
         self._called: set[BlockKind] = set()
-        self._forwards: list[tuple[nn.Module, Forward]] = []
         self.kinds: list[BlockKind] = []
         blocks = (find_blocks(model) if options.scope == "blocks" else []) or [model]
         layers = [[m for m in block.modules() if getattr(m, "weight", None) is not None] for block in blocks]
         # All layers of a sort or none, so that graphs do not depend on which weights happen to be loaded.
         hidden_sorts = {_sort(layer) for in_block in layers for layer in in_block if host.manages(layer)}
         self.hides_layers = bool(hidden_sorts)
+        forwards: list[tuple[nn.Module, Forward]] = []
         for block, in_block in zip(blocks, layers, strict=True):
             hidden = [layer for layer in in_block if _sort(layer) in hidden_sorts and layer is not block]
             kind = _kind_of(block, in_block, options)
             if kind not in self.kinds:
                 self.kinds.append(kind)
-            own_forwards = [layer.forward for layer in hidden]
-            self._forwards += [(layer, opaque_layers.stand_in(layer, place)) for place, layer in enumerate(hidden)]
-            self._forwards.append((block, functools.partial(self._call, kind, block, block.forward, own_forwards)))
+            call = functools.partial(self._call, kind, block, block.forward, HiddenLayers(hidden))
+            forwards.append((block, call))
+        self._forwards = SwappedForwards(forwards)
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
-        earlier = [vars(module).get("forward") for module, _ in self._forwards]
-        try:
-            for module, forward in self._forwards:
-                vars(module)["forward"] = forward
-            with config.applied({**config.SAFE, **config.MODES[self._options.mode]}), self._host.cache.in_use():
-                yield
-        finally:
-            for (module, _), own in zip(self._forwards, earlier, strict=True):
-                if own is None:
-                    vars(module).pop("forward", None)
-                else:
-                    vars(module)["forward"] = own
+        settings = {**config.SAFE, **config.MODES[self._options.mode]}
+        with self._forwards.in_place(), config.applied(settings), self._host.cache.in_use():
+            yield
 
     def _call(
-        self, kind: BlockKind, block: nn.Module, forward: Forward, hidden: list[Forward], /, *args: Any, **kwargs: Any
+        self, kind: BlockKind, block: nn.Module, forward: Forward, hidden: HiddenLayers, /, *args: Any, **kwargs: Any
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Another compile node is tracing the whole model.
             return forward(*args, **kwargs)
@@ -83,7 +75,7 @@ class CompiledModel:
         args, kwargs = self._host.simplify(block, args, kwargs)
         first_of_run = kind not in self._called
         self._called.add(kind)
-        with opaque_layers.hidden(hidden):
+        with hidden.from_the_compiler():
             return kind.call(BlockCall(forward, args, kwargs), first_of_run, self._host)
 
 

@@ -13,7 +13,7 @@ import torch
 from .cache import CompileCache
 from .comparison import copied, mismatch, tensors_in
 from .failures import compiler_failure, first_line
-from .opaque_layers import Forward
+from .forwards import Forward
 
 Shapes = tuple[torch.Size, ...]
 

@@ -6,15 +6,15 @@ The graph names a layer only by its place in the block, so all blocks of a kind 
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .blocks import is_linear
+from .forwards import Forward, SwappedForwards
 
-Forward = Callable[..., Any]
 NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
 
 
@@ -38,8 +38,7 @@ def _(x: Tensor, place: int, width: int) -> Tensor:
     return x.new_empty((*x.shape[:-1], width))
 
 
-def stand_in(layer: nn.Module, place: int) -> Forward:
-    """A `forward` for the layer, which is number `place` among the `hidden` of its block."""
+def _stand_in(layer: nn.Module, place: int) -> Forward:
     forward = layer.forward
     width = layer.out_features if is_linear(layer) else None
     if width is None and not isinstance(layer, NORMS):  # Its output's shape is unknown, so the graph must break.
@@ -55,11 +54,18 @@ def stand_in(layer: nn.Module, place: int) -> Forward:
     return opaque_forward
 
 
-@contextlib.contextmanager
-def hidden(forwards: Sequence[Forward]) -> Iterator[None]:
-    """The layers' own `forward`s, by place, for the block that this thread is about to run."""
-    previous, _running.forwards = _running.forwards, forwards
-    try:
-        yield
-    finally:
-        _running.forwards = previous
+class HiddenLayers:
+    """Those of one block. They are hidden only while it runs, so that another compile node never traces a stand-in."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        self._own_forwards = [layer.forward for layer in layers]
+        self._stand_ins = SwappedForwards((layer, _stand_in(layer, place)) for place, layer in enumerate(layers))
+
+    @contextlib.contextmanager
+    def from_the_compiler(self) -> Iterator[None]:
+        previous, _running.forwards = _running.forwards, self._own_forwards
+        try:
+            with self._stand_ins.in_place():
+                yield
+        finally:
+            _running.forwards = previous

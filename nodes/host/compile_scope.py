@@ -58,6 +58,11 @@ class CompileScope(GuardScope):
         try:
             with super().around_run(model):
                 yield
+            if self._models and not (self._report.compiled_calls or self._report.eager_calls):
+                notices.say_once(
+                    "No block reached Compile Model, most likely because another compile node took them. "
+                    "Remove one of the two."
+                )
         finally:
             if self._models:
                 self._models.clear()

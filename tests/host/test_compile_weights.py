@@ -9,6 +9,7 @@ import types
 import comfy.sd
 import pytest
 import torch
+from comfy_api.torch_helpers import set_torch_compile_wrapper
 
 from support.host import Fixture, compiled, ran_compiled, random_models
 
@@ -78,3 +79,16 @@ def test_the_weights_stay_outside_the_graph(graphs, weight_format):
         sampled = wan.sample(compiled(eager, fullgraph=True), text=(tokens, 64))
         assert ran_compiled(sampled) and sampled.error_against(wan.sample(eager, text=(tokens, 64))) < 1e-4
     assert len(graphs) == 2 and not any("float8" in graph.print_readable(False) for graph in graphs)
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+@pytest.mark.parametrize("parts", [["diffusion_model"], [f"diffusion_model.blocks.{number}" for number in range(3)]])
+def test_with_another_compile_node_in_the_chain(graphs, parts, ours_first):
+    def theirs(model):
+        set_torch_compile_wrapper(model := model.clone(), "eager", keys=parts)
+        return model
+
+    wan = Fixture("wan", torch.float8_e4m3fn)
+    sampled = wan.sample(theirs(compiled(wan.model)) if ours_first else compiled(theirs(wan.model)))
+    assert sampled.error_against(wan.sample()) < 1e-4
+    assert ran_compiled(sampled) != ("another compile node" in sampled.log)
