@@ -91,13 +91,13 @@ class Overrides:
 
 
 def _split_heads(q: Tensor, k: Tensor, v: Tensor, heads: int, gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Each by itself: SD3 sends V with its heads already split."""
+    """As the host does. SD3 sends V with its heads already split, and HyperTile counts on q's batch to tile K and V."""
     if q.shape[-1] % heads:
         raise BadInputError(f"q is {q.shape[-1]} wide, which {heads} heads do not divide. Check the model's patches.")
     head_dim = q.shape[-1] // heads
 
     def split(x: Tensor, count: int) -> Tensor:
-        return x.reshape(x.shape[0], -1, count, head_dim)
+        return x.reshape(q.shape[0], -1, count, head_dim)
 
     kv_heads = k.shape[2:].numel() // head_dim if gqa else heads
     return split(q, heads), split(k, kv_heads), split(v, kv_heads)

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from comfy.ldm.modules import attention as host
+from comfy_extras.nodes_hypertile import HyperTile
 
 from sagepatch.attention import recording
 from support.host import patched, with_override
@@ -51,6 +52,15 @@ def test_every_argument_is_honoured(wan, plant, case):
         host.attention_pytorch(*tensors, heads=4, transformer_options=options, **keywords), expected
     )
     assert len(planted.handed) == 1
+
+
+@pytest.mark.parametrize("cfg", [1.0, 7.0])
+def test_hypertile_which_tiles_only_the_queries(small, cfg):
+    unet, options = small("sd15"), {"latent": (4, 16, 16), "cfg": cfg, "steps": 1}
+    tiled = HyperTile.execute(unet.model, 64, 1, 0, False)[0]
+    expected = unet.sample(tiled, **options)
+    assert unet.sample(patched(tiled, "native"), **options).error_against(expected) < 1e-4
+    assert unet.sample(**options).error_against(expected) > 0.01
 
 
 def test_a_positional_boolean_mask(wan):
