@@ -97,7 +97,7 @@ class AttentionScope(Scope):
         if (sigmas := arguments.options.get("sigmas")) is not self._sigmas:  # Reading them would wait for the GPU.
             self._step, self._sigmas = self._step + 1, sigmas
         call = ModelCall(self._run, request, self._settings.exact_blocks, self._image_keys(arguments), self._step)
-        call.repeatable = "ar_state" not in arguments.options  # Causal Wan appends to its key cache at each call.
+        call.repeatable = not _stores_keys(arguments.options)
         with call.as_current():
             outer, running.override = running.override, WITHOUT_OTHERS
             try:
@@ -150,6 +150,13 @@ class AttentionScope(Scope):
         report = self._run.report
         needs_attention = bool(report.redone) or not report.calls or self._run.exact_was_not_finite
         notices.publish("attention", report.as_text(), report.as_data(), needs_attention)
+
+
+def _stores_keys(options: Options) -> bool:
+    """A repeat would read the damaged ones. Causal Wan stores at each call, and Flux KV Cache while it is empty."""
+    patches = (options.get("patches") or {}).get("attn1_patch", ())
+    caches = (getattr(patch, "cache", None) for patch in patches)
+    return "ar_state" in options or any(isinstance(cache, dict) and not cache for cache in caches)
 
 
 def _guard_inside_caches(executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:

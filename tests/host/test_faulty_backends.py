@@ -4,6 +4,7 @@ import comfy.model_prefetch
 import pytest
 import torch
 from comfy_extras.nodes_easycache import EasyCacheNode
+from comfy_extras.nodes_flux import FluxKVCache
 
 from sagepatch.attention import NonFiniteError, crashes, selection
 from sagepatch.attention.run import current_model_call
@@ -179,6 +180,17 @@ def test_a_model_with_a_key_cache_is_never_repeated(wan, plant):
     sampled = wan.sample(model)
     wan.assert_matches_stock(sampled, TOLERANCE)
     assert sampled.attention["repeated_model_calls"] == 0 and sampled.attention["redone"]
+
+
+@pytest.mark.parametrize(("faulty", "repeats"), [(1, 0), (5, 1)], ids=["while it fills", "once it is full"])
+def test_flux_kv_cache_never_keeps_damaged_keys(small, plant, faulty, repeats):
+    flux = small("flux2")
+    plant(Planted(fault=lambda out, call, number: out * torch.nan if number == faulty else out))
+    cached = FluxKVCache.execute(flux.model)[0]
+    options = {"conditions": {"reference_latents": [torch.randn(1, 128, 8, 8)]}, "steps": 3}
+    sampled, expected = flux.sample(patched(cached, "planted"), **options), flux.sample(cached, **options)
+    assert sampled.error_against(expected) < TOLERANCE < expected.error_against(flux.sample(**options)) / 3
+    assert sampled.attention["repeated_model_calls"] == repeats and sampled.attention["redone"]
 
 
 @pytest.mark.parametrize("backend", ["planted", "auto"], ids=["while sampling", "while measuring"])

@@ -4,9 +4,18 @@ from dataclasses import replace
 
 from sagepatch.cli.instruments.random_models import ARCHITECTURES, Architecture
 
-WAN = ARCHITECTURES["small-wan"]
+FLUX, WAN = ARCHITECTURES["small-flux"], ARCHITECTURES["small-wan"]
 SMALL = {
-    "flux": ARCHITECTURES["small-flux"],
+    "flux": FLUX,
+    "flux2": Architecture(
+        "Flux2",
+        {
+            **FLUX.config, "image_model": "flux2", "axes_dim": [32] * 4, "in_channels": 128, "out_channels": 128,
+            "patch_size": 1, "global_modulation": True, "mlp_silu_act": True, "qkv_bias": False, "ops_bias": False,
+            "default_ref_method": "index", "txt_ids_dims": [3], "vec_in_dim": None, "guidance_embed": False,
+        },
+        (128, 10, 10), (20, 64),
+    ),
     "wan": WAN,
     "sd15": ARCHITECTURES["small-sd"],
     "wan-i2v": replace(WAN, family="WAN21_I2V", config={**WAN.config, "model_type": "i2v", "in_dim": 36}),
