@@ -103,10 +103,14 @@ class _OutsideTheModel:
 def _keep_control_patches_exact(options: Options) -> None:
     """The options are this run's own copy."""
     if patches := options.get("patches"):
-        options["patches"] = {
-            place: [_OutsideTheModel(patch) if hasattr(patch, "model_patch") else patch for patch in in_place]
-            for place, in_place in patches.items()
-        }
+        options["patches"] = {place: list(map(_outside_if_control, in_place)) for place, in_place in patches.items()}
+
+
+def _outside_if_control(patch: Any) -> Any:
+    """SUPIR registers methods, one of them in a pair with a class of layer."""
+    if type(patch) is tuple:
+        return tuple(map(_outside_if_control, patch))
+    return _OutsideTheModel(patch) if hasattr(getattr(patch, "__self__", patch), "model_patch") else patch
 
 
 def _reach_calls_without_options() -> None:

@@ -9,6 +9,7 @@ import comfy.sampler_helpers
 import pytest
 import torch
 from comfy.ldm.lumina.controlnet import ZImage_Control
+from comfy.ldm.supir.supir_patch import SUPIRPatch
 from comfy_extras.nodes_model_patch import ZImageControlPatch
 
 from sagepatch.attention import recording
@@ -65,6 +66,22 @@ def test_a_controlnet_that_runs_as_a_patch_stays_exact(small, plant, take_over):
     take_over("planted")
     plain, sampled = fixture.sample(**size), fixture.sample(controlled, **size)
     assert sampled.attention["calls"] == plain.attention["calls"] and sampled.error_against(plain) > 0.001
+
+
+def test_a_controlnet_whose_patches_are_methods_stays_exact(small, plant, take_over):
+    unet, planted, calls = small("sd15"), plant(Planted()), []
+
+    def control(*_):
+        calls.append(host.optimized_attention(*torch.randn(3, 1, 333, 64), 1))
+        return [None] * 3
+
+    def adapter(features, x, other=None, control_scale=1):
+        return x if other is None else torch.cat([other, x], 1)
+
+    network, controlled = SimpleNamespace(model=SimpleNamespace(control_model=control)), unet.model.clone()
+    SUPIRPatch(network, [adapter] * 3, torch.zeros(1, 4, 10, 10), 1.0, 1.0).register(controlled)
+    take_over("planted")
+    assert unet.sample(controlled).attention["calls"] == {"planted": 12} and len(planted.handed) == 12 and calls
 
 
 def test_an_override_that_falls_back_without_its_options(wan, plant, take_over):
