@@ -7,7 +7,8 @@ from torch import nn
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # Only for numbering. Size does not tell: Flux.2 begins with 8 blocks of one kind, before 48 of another.
-SIDE_STACK = re.compile("refiner|adapter|connector|txt_in|text_")
+SIDE_STACK = re.compile(r"refiner|adapter|connector|txt_in|text_|distilled_guidance|visual\.blocks")
+WITHOUT_ATTENTION = ("ResBlock", "TimestepBlock", "FeedForwardBlock")  # Stable Cascade mixes them into its stacks.
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -18,10 +19,15 @@ def is_linear(module: nn.Module) -> bool:
 def find_blocks(model: nn.Module) -> list[nn.Module]:
     """The outermost members of module lists that hold at least two linear layers, in the order users count them.
 
-    That is the model's own order, except that side stacks, such as a text refiner, come last.
+    That is the model's own order, except that side stacks, such as a text refiner, and blocks without attention
+    come last.
     """
     found = {id(block): (path, block) for path, block in _search(model, "")}
-    return [block for _, block in sorted(found.values(), key=lambda entry: bool(SIDE_STACK.search(entry[0])))]
+    return [block for _, block in sorted(found.values(), key=lambda entry: _comes_last(*entry))]
+
+
+def _comes_last(path: str, block: nn.Module) -> bool:
+    return bool(SIDE_STACK.search(path)) or type(block).__name__ in WITHOUT_ATTENTION
 
 
 def _search(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:

@@ -2,10 +2,13 @@ import copy
 
 import pytest
 import torch
+from comfy import supported_models
 from comfy.ldm.modules.attention import attention_pytorch
 
 from sagepatch.attention import BackendUnavailableError, BadInputError, selection
+from sagepatch.compile_patches.blocks import find_blocks
 from sagepatch.nodes.host.block_numbers import parse_blocks
+from support.architectures import SMALL
 from support.host import compiled, patched, ran_compiled, with_override
 from support.planted import Planted
 
@@ -97,3 +100,24 @@ def test_the_same_bits_on_the_first_run_the_second_and_after_a_restart(wan, fres
     assert torch.equal(first.latent, second.latent) and torch.equal(first.latent, wan.sample(model).latent)
     assert first.attention["calls"] == {"triton_fp8": 12}
     wan.assert_matches_stock(first, 0.015)
+
+
+CHROMA = {**SMALL["flux"].config, "in_dim": 64, "out_dim": 256, "hidden_dim": 64, "n_layers": 5}
+del CHROMA["guidance_embed"]
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "first"),
+    [
+        ("Chroma", CHROMA, "double_blocks.0"),
+        ("HiDreamO1", {}, "language_model.layers.0"),
+        ("Stable_Cascade_C", {}, "down_blocks.0.2"),
+    ],
+)
+def test_block_0_is_the_first_with_the_models_own_attention(family, config, first):
+    kind = getattr(supported_models, family)
+    described = kind({**config, **kind.unet_config})
+    described.set_inference_dtype(torch.float32, None)
+    with torch.device("meta"):
+        network = described.get_model({}, device=torch.device("meta")).diffusion_model
+    assert find_blocks(network)[0] is network.get_submodule(first)
