@@ -61,7 +61,7 @@ class SagePatchAttention(io.ComfyNode):
                     step=0.01,
                     optional=True,
                     advanced=True,
-                    tooltip="Steps before this share of the sampling use exact attention. 0.2 is the first fifth.",
+                    tooltip="Steps before this point of the noise range use exact attention, as in Apply ControlNet.",
                 ),
                 io.Float.Input(
                     "end_percent",
@@ -71,7 +71,7 @@ class SagePatchAttention(io.ComfyNode):
                     step=0.01,
                     optional=True,
                     advanced=True,
-                    tooltip="Steps after this share of the sampling use exact attention.",
+                    tooltip="Steps after this point of the noise range use exact attention.",
                 ),
                 io.String.Input(
                     "exact_blocks",
