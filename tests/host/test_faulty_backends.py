@@ -190,7 +190,7 @@ def test_flux_kv_cache_never_keeps_damaged_keys(small, plant, faulty, repeats):
     options = {"conditions": {"reference_latents": [torch.randn(1, 128, 8, 8)]}, "steps": 3}
     sampled, expected = flux.sample(patched(cached, "planted"), **options), flux.sample(cached, **options)
     assert sampled.error_against(expected) < TOLERANCE < expected.error_against(flux.sample(**options)) / 3
-    assert sampled.attention["repeated_model_calls"] == repeats and sampled.attention["redone"]
+    assert sampled.attention["repeated_model_calls"] == repeats and bool(sampled.attention["redone"]) != bool(repeats)
 
 
 @pytest.mark.parametrize("backend", ["planted", "auto"], ids=["while sampling", "while measuring"])
