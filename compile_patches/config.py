@@ -36,12 +36,11 @@ SAFE: Settings = {
     (DYNAMO, "skip_nnmodule_hook_guards"): False,
     (DYNAMO, "recompile_limit"): 32,
     (DYNAMO, "accumulated_recompile_limit"): 512,
-    # We fall back ourselves, so that the user is told.
-    (DYNAMO, "fail_on_recompile_limit_hit"): True,
-    (DYNAMO, "suppress_errors"): False,
     # On Windows that launcher reads a 64-bit stream handle as 32 bits.
     **({(INDUCTOR, "use_static_cuda_launcher"): False} if sys.platform == "win32" else {}),
 }
+# We fall back ourselves, so that the user is told. Only around our own graphs: another compile node would crash.
+RAISING: Settings = {(DYNAMO, "fail_on_recompile_limit_hit"): True, (DYNAMO, "suppress_errors"): False}
 MODES: Mapping[str, Settings] = {
     "default": {},
     "max-autotune-no-cudagraphs": {

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from . import config
 from .cache import CompileCache
 from .comparison import copied, mismatch, tensors_in
 from .failures import compiler_failure, first_line
@@ -188,7 +189,8 @@ class BlockKind:
 
         _caller.on_new_graph = on_new_graph
         try:
-            return self._compiled(*_unbound(call.forward), *call.args, **call.kwargs)
+            with config.applied(config.RAISING):
+                return self._compiled(*_unbound(call.forward), *call.args, **call.kwargs)
         finally:
             if new_graphs:
                 report.graphs += new_graphs

@@ -55,7 +55,7 @@ def _stand_in(layer: nn.Module, place: int) -> Forward:
 
 
 class HiddenLayers:
-    """Those of one block. They are hidden only while it runs, so that another compile node never traces a stand-in."""
+    """Those of one block. They are hidden only while it runs, since a stand-in works nowhere else."""
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         self._own_forwards = [layer.forward for layer in layers]

@@ -11,6 +11,7 @@ import pytest
 import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 
+from sagepatch.compile_patches import config
 from support.host import Fixture, compiled, ran_compiled, random_models
 
 METADATA = {"config": json.dumps({"transformer": {"text_dim": 64}})}
@@ -92,3 +93,10 @@ def test_with_another_compile_node_in_the_chain(graphs, parts, ours_first):
     sampled = wan.sample(theirs(compiled(wan.model)) if ours_first else compiled(theirs(wan.model)))
     assert sampled.error_against(wan.sample()) < 1e-4
     assert ran_compiled(sampled) != ("another compile node" in sampled.log)
+
+
+def test_another_compile_node_still_falls_back_at_its_recompile_limit(wan, graphs, monkeypatch):
+    monkeypatch.setitem(config.SAFE, (config.DYNAMO, "recompile_limit"), 1)
+    set_torch_compile_wrapper(model := compiled(wan.model), "eager", keys=["diffusion_model.blocks.0"], dynamic=False)
+    for tokens in (10, 11):
+        assert wan.sample(model, text=(tokens, 64)).error_against(wan.sample(text=(tokens, 64))) < 1e-4
