@@ -7,7 +7,7 @@ from torch import nn
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # Only for numbering. Size does not tell: Flux.2 begins with 8 blocks of one kind, before 48 of another.
-SIDE_STACK = re.compile(r"refiner|adapter|connector|txt_in|text_|distilled_guidance|visual\.blocks")
+SIDE_STACK = re.compile(r"refiner|adapter|connector|txt_in|text_|distilled_guidance|repo_layers|visual\.blocks")
 WITHOUT_ATTENTION = ("ResBlock", "TimestepBlock", "FeedForwardBlock")  # Stable Cascade mixes them into its stacks.
 
 

@@ -112,6 +112,7 @@ del CHROMA["guidance_embed"]
         ("Chroma", CHROMA, "double_blocks.0"),
         ("HiDreamO1", {}, "language_model.layers.0"),
         ("Stable_Cascade_C", {}, "down_blocks.0.2"),
+        ("TripoSplat", {}, "blocks.0"),
     ],
 )
 def test_block_0_is_the_first_with_the_models_own_attention(family, config, first):
