@@ -31,6 +31,10 @@ class Host(Observer):
         """Why this call of the block must run uncompiled."""
         return None
 
+    def patches(self, block: nn.Module) -> bool:
+        """Does a call of the block run code that is not the model's own?"""
+        return False
+
     def simplify(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """Equivalent arguments that differ less from block to block."""
         return args, kwargs
@@ -41,7 +45,7 @@ class CompiledModel:
 
     def __init__(self, model: nn.Module, options: CompileOptions, host: Host) -> None:
         self._options, self._host = options, host
-        self._called: set[BlockKind] = set()
+        self._called: set[BlockKind | nn.Module] = set()
         self.kinds: list[BlockKind] = []
         blocks = (find_blocks(model) if options.scope == "blocks" else []) or [model]
         layers = [[m for m in block.modules() if getattr(m, "weight", None) is not None] for block in blocks]
@@ -73,10 +77,12 @@ class CompiledModel:
             self._host.count_uncompiled(kind.name, objection)
             return forward(*args, **kwargs)
         args, kwargs = self._host.simplify(block, args, kwargs)
-        first_of_run = kind not in self._called
-        self._called.add(kind)
+        patched = self._host.patches(block)
+        caller = block if patched else kind  # A patch may treat each block differently.
+        first_of_run = caller not in self._called
+        self._called.add(caller)
         with hidden.from_the_compiler():
-            return kind.call(BlockCall(forward, args, kwargs), first_of_run, self._host)
+            return kind.call(BlockCall(forward, args, kwargs, patched), first_of_run, self._host)
 
 
 def _sort(layer: nn.Module) -> object:

@@ -12,9 +12,11 @@ import torch
 
 from . import config
 from .cache import CompileCache
-from .comparison import copied, mismatch, tensors_in
+from .checked_graph import Graph, checked_once
+from .comparison import mismatch, tensors_in
 from .failures import compiler_failure, first_line
 from .forwards import Forward
+from .saved_arguments import SavedArguments
 
 Shapes = tuple[torch.Size, ...]
 
@@ -68,12 +70,13 @@ class BlockCall(NamedTuple):
     forward: Forward
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    patched: bool  # Another node's code runs inside. It may keep state, so only the graphs are run twice.
 
     def eagerly(self) -> Any:
         return self.forward(*self.args, **self.kwargs)
 
-    def copy(self) -> "BlockCall":
-        return BlockCall(self.forward, copied(self.args), {name: copied(x) for name, x in self.kwargs.items()})
+    def again(self, saved: SavedArguments | None) -> "BlockCall":
+        return self if saved is None else BlockCall(self.forward, *saved.restored(), self.patched)
 
     def shapes(self) -> Shapes:
         return tuple(x.shape for x in tensors_in([self.args, list(self.kwargs.values())]))
@@ -89,15 +92,17 @@ def _unbound(forward: Forward) -> tuple[Forward, tuple[Any, ...]]:
 
 
 class _PerThread(threading.local):
-    on_new_graph: Callable[[], None]
+    on_new_graph: Callable[[], Callable[[Graph, Graph], Graph] | None]
+    observer: Observer
 
 
 _caller = _PerThread()
 
 
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    _caller.on_new_graph()
-    return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+    with_check = _caller.on_new_graph()
+    compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
+    return compiled if with_check is None else with_check(compiled, graph.forward)
 
 
 class _UnforeseenGraph(BaseException):
@@ -151,7 +156,7 @@ class BlockKind:
         self, call: BlockCall, shapes: Shapes, may_compile: bool, observer: Observer
     ) -> tuple[Any, str | None]:
         """A sound output, and the reason to stop compiling if there is one."""
-        kept = call.copy() if may_compile else None
+        kept = SavedArguments(call.args, call.kwargs) if may_compile else None
         rehearsal = observer.rehearsal() if may_compile else contextlib.nullcontext()
         try:
             output = self._run_compiled(call, shapes, may_compile, observer)
@@ -160,23 +165,31 @@ class BlockKind:
             if cause is None and (kept is None or isinstance(error, torch.OutOfMemoryError)):
                 raise
             if observer.cache.rebuild_after(error):
-                return self._try_compiled(kept or call, shapes, True, observer)
+                return self._try_compiled(call.again(kept), shapes, True, observer)
             # An error of the model's own comes again from the eager call, and is not blamed on the compiler.
-            return (kept or call).eagerly(), cause or f"its compiled form raised {first_line(error)}; update torch"
+            output = call.again(kept).eagerly()
+            return output, cause or f"its compiled form raised {first_line(error)}; update torch"
         self._shapes_seen[shapes] = None
-        if self._unchecked and kept is not None:
+        if self._unchecked and kept is not None and not call.patched:
             with rehearsal:
-                expected = kept.eagerly()
+                expected = call.again(kept).eagerly()
             self._unchecked = False
             if difference := mismatch(output, expected):
-                observer.report.check_failed = True
-                return expected, f"its compiled result {difference}; a newer torch may cure that"
-        return output, None
+                self._failed_check(difference)
+                output = expected
+        return output, self._fallback
+
+    def _failed_check(self, difference: str) -> None:
+        _caller.observer.report.check_failed = True
+        self._fallback = f"its compiled result {difference}; a newer torch may cure that"
+
+    def _with_check(self, compiled: Graph, traced: Graph) -> Graph:
+        return checked_once(compiled, traced, lambda: _caller.observer.rehearsal(), self._failed_check)
 
     def _run_compiled(self, call: BlockCall, shapes: Shapes, may_compile: bool, observer: Observer) -> Any:
         report, started, new_graphs = observer.report, time.perf_counter(), 0
 
-        def on_new_graph() -> None:
+        def on_new_graph() -> Callable[[Graph, Graph], Graph] | None:
             nonlocal new_graphs
             # After a graph break the inputs may have changed already. Such a graph is compared at the next call.
             if not may_compile and _tracing_from_the_start(self._code):
@@ -185,9 +198,10 @@ class BlockKind:
                 report.reasons.append(self._reason(shapes))
                 observer.compiling(self, report.reasons[-1])
             new_graphs += 1
-            self._unchecked = True
+            self._unchecked |= not call.patched
+            return self._with_check if call.patched else None
 
-        _caller.on_new_graph = on_new_graph
+        _caller.on_new_graph, _caller.observer = on_new_graph, observer
         try:
             with config.applied(config.RAISING):
                 return self._compiled(*_unbound(call.forward), *call.args, **call.kwargs)

@@ -12,6 +12,7 @@ import torch
 from comfy.ldm.modules.attention import BasicTransformerBlock
 from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
 from ...attention.errors import BadInputError
@@ -22,8 +23,10 @@ from ...compile_patches import warm_up
 from ...compile_patches.cache import cache_in
 from ...compile_patches.compiler import Arguments, CompiledModel, Host
 from ...compile_patches.config import mode_refusal
+from ...compile_patches.forwards import with_replaced_methods
 from ...compile_patches.graphs import BlockKind, CompileOptions, CompileReport
 from . import allocation_recorder, notices, rope, weight_paging
+from .attention_scope import KEY as ATTENTION_KEY
 from .guard_scope import GuardScope
 from .hook import OVERRIDE, Override
 from .scope import ModelArguments, Options, patched_clone
@@ -73,10 +76,10 @@ class CompileScope(GuardScope):
         model = getattr(model, "_orig_mod", model)  # Another compile node may have swapped in its wrapper.
         if model not in self._models:
             warm_up.wait()
-            host = ComfyHost(self._report, arguments.sigma.device)
+            host = ComfyHost(self._report, model, arguments.sigma.device)
             self._models[model] = CompiledModel(model, self._options, host), host
         compiled, host = self._models[model]
-        host.kinds, host.model, host.options = compiled.kinds, model, arguments.options
+        host.kinds, host.options = compiled.kinds, arguments.options
         if self.action == "auto" and self._report.check_failed:
             self.action = "disable"
         paging = weight_paging.outside_graphs() if compiled.hides_layers else contextlib.nullcontext()
@@ -85,11 +88,11 @@ class CompileScope(GuardScope):
 
 
 class ComfyHost(Host):
-    def __init__(self, report: CompileReport, device: torch.device) -> None:
+    def __init__(self, report: CompileReport, model: nn.Module, device: torch.device) -> None:
         super().__init__(report, cache_in(cache_folder() / "c"))
-        self._device = device
+        self._model, self._device = model, device
+        self._replaced = with_replaced_methods(model)
         self.kinds: list[BlockKind] = []
-        self.model: nn.Module | None = None
         self.options: Options = {}  # Of the running model call.
 
     def manages(self, layer: nn.Module) -> bool:
@@ -105,16 +108,24 @@ class ComfyHost(Host):
     def objection(self, block: nn.Module, kwargs: dict[str, Any]) -> str | None:
         """Patches can keep state or draw random numbers, so a block that calls one cannot be run twice to check it."""
         patches, replacements = (self.options.get(kind) or {} for kind in ("patches", "patches_replace"))
-        if block is self.model:
+        if block is self._model:
+            wrappers = self.options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {})
+            if any(wrappers[key] for key in wrappers if key != ATTENTION_KEY):
+                return "another node, such as EasyCache, wraps the whole model; set `scope` to `blocks`"
             patched = any(patches.values()) or any(replacements.values())
         else:
             patched = any(patches[place] for place in patches if INSIDE_BLOCKS.search(place))
+            # Such a method may read the block's position, which would cost a graph for each block.
+            patched |= type(block) is BasicTransformerBlock and block in self._replaced
             if replacements and type(block) is BasicTransformerBlock:
                 options = kwargs.get("transformer_options", {})
                 stage = options.get("block") or ()
                 places = {stage, (*stage, options.get("block_index", 0))}
                 patched |= any(places & set(replacements.get(name, ())) for name in ("attn1", "attn2"))
         return "another node patches it from inside; no action is needed" if patched else None
+
+    def patches(self, block: nn.Module) -> bool:
+        return block in self._replaced or not _only_our_override(self.options)
 
     def simplify(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         # Wan's first block gets a transposed input, which would cost a graph of its own.

@@ -19,6 +19,7 @@ SMALL = {
     "wan": WAN,
     "sd15": ARCHITECTURES["small-sd"],
     "wan-i2v": replace(WAN, family="WAN21_I2V", config={**WAN.config, "model_type": "i2v", "in_dim": 36}),
+    "causal-wan": replace(WAN, family="WAN21_CausalAR_T2V", config={**WAN.config, "causal_ar": True}),
     "sd3": Architecture(
         "SD3",
         {

@@ -1,0 +1,46 @@
+"""Puts the arguments of a call back as they were, so that it can be made again."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+class SavedArguments:
+    """Tensor arguments are copied, since blocks add to them in place.
+
+    Options and caches stay the caller's own objects, which must see what the last call wrote. The tensors in them
+    may be large, and are not copied.
+    """
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._contents: dict[int, tuple[Any, Any]] = {}
+        self._args, self._kwargs = self._save(args), {name: self._save(value) for name, value in kwargs.items()}
+
+    def restored(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        for container, before in self._contents.values():
+            if _identities(container) != _identities(before):  # Another thread may be reading the others.
+                container.clear()
+                (container.update if type(container) is dict else container.extend)(before)
+        return self._args, self._kwargs
+
+    def _save(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.clone()
+        if type(value) in (list, tuple):
+            return type(value)(map(self._save, value))
+        self._note(value)
+        return value
+
+    def _note(self, value: Any) -> None:
+        if type(value) not in (dict, list, tuple) or id(value) in self._contents:
+            return
+        if type(value) is not tuple:
+            self._contents[id(value)] = value, value.copy()
+        for item in value.values() if type(value) is dict else value:
+            self._note(item)
+
+
+def _identities(container: dict[Any, Any] | list[Any]) -> list[tuple[Any, int]]:
+    return [
+        (key, id(item)) for key, item in (container.items() if isinstance(container, dict) else enumerate(container))
+    ]

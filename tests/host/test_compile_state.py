@@ -1,0 +1,123 @@
+"""Compile Model runs a block a second time to check it. Nothing that keeps state may notice."""
+
+import functools
+import types
+
+import comfy.samplers
+import pytest
+import torch
+from comfy_extras.nodes_easycache import EasyCacheNode
+
+from support.host import compiled, patched, ran_compiled, with_override
+
+TOLERANCE = 1e-4
+
+
+def with_forward(model, path, around):
+    """As nodes replace a module's `forward`: by an object patch."""
+    module, clone = model.get_model_object(f"diffusion_model.{path}"), model.clone()
+
+    own = type(module).forward
+
+    def forward(self, *args, **kwargs):
+        return around(functools.partial(own, self), *args, **kwargs)
+
+    clone.add_object_patch(f"diffusion_model.{path}.forward", types.MethodType(forward, module))
+    return clone
+
+
+@pytest.fixture
+def frame_by_frame(small, monkeypatch):
+    monkeypatch.setattr(comfy.samplers, "sampler_object", lambda _: comfy.samplers.ksampler("ar_video"))
+    return small("causal-wan")
+
+
+def test_causal_wan_with_both_nodes(frame_by_frame, graphs):
+    sampled = frame_by_frame.sample(compiled(patched(frame_by_frame.model, "native")))
+    assert ran_compiled(sampled) and sampled.error_against(frame_by_frame.sample()) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [lambda graph: 1 / 0, lambda graph: lambda *inputs: [x * 2 for x in graph(*inputs)]],
+    ids=["compiler error", "miscompiled"],
+)
+def test_causal_wan_keeps_its_caches_when_compiling_fails(frame_by_frame, graphs, backend):
+    graphs.backend = backend
+    sampled = frame_by_frame.sample(compiled(frame_by_frame.model))
+    assert torch.equal(sampled.latent, frame_by_frame.sample().latent) and "runs uncompiled" in sampled.log
+
+
+@pytest.mark.parametrize("traced", [True, False], ids=["traced", "hidden from the compiler"])
+@pytest.mark.parametrize("place", ["override", "blocks.0", "blocks.1.cross_attn"])
+def test_a_patch_that_counts_its_calls(wan, graphs, place, traced):
+    state = types.SimpleNamespace(calls=0)
+
+    def count():
+        state.calls += 1
+        return 1 + state.calls % 2
+
+    factor = count if traced else torch.compiler.disable(count)
+
+    def counting(proceed, *args, **kwargs):
+        return factor() * proceed(*args, **kwargs)
+
+    edited = with_override(wan.model, counting) if place == "override" else with_forward(wan.model, place, counting)
+    sampled, calls, state.calls = wan.sample(compiled(edited)), state.calls, 0
+    assert sampled.error_against(wan.sample(edited)) < TOLERANCE and state.calls == calls and ran_compiled(sampled)
+
+
+@pytest.mark.parametrize("graph_break", [False, True], ids=["in one graph", "in several"])
+def test_a_miscompiled_block_around_a_patch(flux, graphs, graph_break):
+    calls = []
+
+    def counting(attention, *args, **kwargs):
+        calls.append(1)
+        return attention(*args, **kwargs)
+
+    graphs.backend = lambda graph: lambda *inputs: [x.mul_(2) for x in graph(*inputs)]
+    edited = with_override(flux.model, torch.compiler.disable(counting) if graph_break else counting)
+    sampled = flux.sample(compiled(edited))
+    assert len(calls) == 8 and sampled.compile["compiled_calls"] == 0 and "a newer torch" in sampled.log
+    assert sampled.error_against(flux.sample()) < TOLERANCE
+
+
+def test_inductor_around_a_patch(graphs, small, monkeypatch):
+    monkeypatch.undo()  # Real Inductor, which edits the graph that it is given.
+    wan = small("wan")
+    edited = with_override(wan.model, lambda attention, *args, **kwargs: attention(*args, **kwargs) / 2)
+    sampled = wan.sample(compiled(patched(edited, "native")))
+    assert ran_compiled(sampled) and sampled.error_against(wan.sample(edited)) < TOLERANCE
+    assert sampled.attention["calls"] == {"native": 12}
+
+
+@pytest.mark.parametrize("scope", ["blocks", "model"])
+def test_a_replaced_forward_without_state_is_compiled(wan, graphs, scope):
+    edited = with_forward(wan.model, "blocks.1.cross_attn", lambda proceed, *a, **k: proceed(*a, **k) * 3)
+    sampled = wan.sample(compiled(patched(edited, "native"), scope=scope))
+    assert ran_compiled(sampled)
+    assert sampled.error_against(wan.sample(edited)) < TOLERANCE < sampled.error_against(wan.sample()) / 30
+
+
+@pytest.mark.parametrize("inside", ["", ".attn1"])
+def test_a_replaced_unet_forward_knows_its_position(small, graphs, inside):
+    def by_position(proceed, *args, **kwargs):
+        return proceed(*args, **kwargs) * (3 if kwargs["transformer_options"].get("block") else 1)
+
+    unet = small("sd15")
+    modules = unet.model.model.diffusion_model.named_modules()
+    path = next(name for name, _ in modules if name.endswith("transformer_blocks.0"))
+    edited = with_forward(unet.model, path + inside, by_position)
+    sampled = unet.sample(compiled(edited))
+    assert sampled.error_against(unet.sample(edited)) < TOLERANCE < sampled.error_against(unet.sample()) / 30
+    assert (sampled.compile["compiled_calls"], sampled.compile["eager_calls"]) == (4, 2)
+    assert ran_compiled(unet.sample(compiled(unet.model)))
+
+
+@pytest.mark.parametrize("scope", ["blocks", "model"])
+def test_a_step_cache_costs_no_graphs(wan, graphs, scope):
+    cached = EasyCacheNode.execute(wan.model, 0.6, 0.0, 1.0, False)[0]
+    sample = functools.partial(wan.sample, steps=6)
+    first, second = (sample(compiled(cached, scope=scope)) for _ in range(2))
+    assert second.compile["graphs"] == 0 and first.error_against(sample(cached)) < TOLERANCE
+    assert ran_compiled(first) if scope == "blocks" else "set `scope` to `blocks`" in first.log
