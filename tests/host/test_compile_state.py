@@ -8,7 +8,7 @@ import pytest
 import torch
 from comfy_extras.nodes_easycache import EasyCacheNode
 
-from support.host import compiled, patched, ran_compiled, with_override
+from support.host import Fixture, compiled, patched, ran_compiled, with_override
 
 TOLERANCE = 1e-4
 
@@ -24,6 +24,12 @@ def with_forward(model, path, around):
 
     clone.add_object_patch(f"diffusion_model.{path}.forward", types.MethodType(forward, module))
     return clone
+
+
+@pytest.fixture
+def small():
+    """Not shared: taking an object patch off leaves a bound method on the module, which costs other tests a graph."""
+    return Fixture
 
 
 @pytest.fixture
