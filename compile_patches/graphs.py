@@ -92,7 +92,7 @@ def _unbound(forward: Forward) -> tuple[Forward, tuple[Any, ...]]:
 
 
 class _PerThread(threading.local):
-    on_new_graph: Callable[[], Callable[[Graph, Graph], Graph] | None]
+    compile_graph: Callable[[torch.fx.GraphModule, list[Any]], Graph]
     observer: Observer
 
 
@@ -100,9 +100,7 @@ _caller = _PerThread()
 
 
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    with_check = _caller.on_new_graph()
-    compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
-    return compiled if with_check is None else with_check(compiled, graph.forward)
+    return _caller.compile_graph(graph, inputs)
 
 
 class _UnforeseenGraph(BaseException):
@@ -183,13 +181,10 @@ class BlockKind:
         _caller.observer.report.check_failed = True
         self._fallback = f"its compiled result {difference}; a newer torch may cure that"
 
-    def _with_check(self, compiled: Graph, traced: Graph) -> Graph:
-        return checked_once(compiled, traced, lambda: _caller.observer.rehearsal(), self._failed_check)
-
     def _run_compiled(self, call: BlockCall, shapes: Shapes, may_compile: bool, observer: Observer) -> Any:
         report, started, new_graphs = observer.report, time.perf_counter(), 0
 
-        def on_new_graph() -> Callable[[Graph, Graph], Graph] | None:
+        def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Graph:
             nonlocal new_graphs
             # After a graph break the inputs may have changed already. Such a graph is compared at the next call.
             if not may_compile and _tracing_from_the_start(self._code):
@@ -199,9 +194,13 @@ class BlockKind:
                 observer.compiling(self, report.reasons[-1])
             new_graphs += 1
             self._unchecked |= not call.patched
-            return self._with_check if call.patched else None
+            compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
+            if not call.patched:
+                return compiled
+            # The graph outlives this run, so it asks for the observer of the call that first runs it.
+            return checked_once(compiled, graph.forward, lambda: _caller.observer.rehearsal(), self._failed_check)
 
-        _caller.on_new_graph, _caller.observer = on_new_graph, observer
+        _caller.compile_graph, _caller.observer = compile_graph, observer
         try:
             with config.applied(config.RAISING):
                 return self._compiled(*_unbound(call.forward), *call.args, **call.kwargs)
