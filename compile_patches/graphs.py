@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -95,6 +95,17 @@ class _PerThread(threading.local):
     compile_graph: Callable[[torch.fx.GraphModule, list[Any]], Graph]
     observer: Observer
 
+    @contextlib.contextmanager
+    def holding(self, **values: object) -> Iterator[None]:
+        """Only for the call: these reach the model and its activations, which could then never be freed."""
+        outer = dict(vars(self))
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).clear()
+            vars(self).update(outer)
+
 
 _caller = _PerThread()
 
@@ -173,12 +184,12 @@ class BlockKind:
                 expected = call.again(kept).eagerly()
             self._unchecked = False
             if difference := mismatch(output, expected):
-                self._failed_check(difference)
+                self._failed_check(observer, difference)
                 output = expected
         return output, self._fallback
 
-    def _failed_check(self, difference: str) -> None:
-        _caller.observer.report.check_failed = True
+    def _failed_check(self, observer: Observer, difference: str) -> None:
+        observer.report.check_failed = True
         self._fallback = f"its compiled result {difference}; a newer torch may cure that"
 
     def _run_compiled(self, call: BlockCall, shapes: Shapes, may_compile: bool, observer: Observer) -> Any:
@@ -198,11 +209,15 @@ class BlockKind:
             if not call.patched:
                 return compiled
             # The graph outlives this run, so it asks for the observer of the call that first runs it.
-            return checked_once(compiled, graph.forward, lambda: _caller.observer.rehearsal(), self._failed_check)
+            return checked_once(
+                compiled,
+                graph.forward,
+                lambda: _caller.observer.rehearsal(),
+                lambda difference: self._failed_check(_caller.observer, difference),
+            )
 
-        _caller.compile_graph, _caller.observer = compile_graph, observer
         try:
-            with config.applied(config.RAISING):
+            with _caller.holding(compile_graph=compile_graph, observer=observer), config.applied(config.RAISING):
                 return self._compiled(*_unbound(call.forward), *call.args, **call.kwargs)
         finally:
             if new_graphs:
