@@ -27,6 +27,10 @@ class Host(Observer):
         """Must this layer's weights be fetched, patched or converted at each call?"""
         return False
 
+    def forward_of(self, layer: nn.Module) -> Forward:
+        """What a graph calls for a layer that is hidden from it. Only ever with one tensor."""
+        return layer.forward
+
     def objection(self, block: nn.Module, kwargs: dict[str, Any]) -> str | None:
         """Why this call of the block must run uncompiled."""
         return None
@@ -58,7 +62,7 @@ class CompiledModel:
             kind = _kind_of(block, in_block, options)
             if kind not in self.kinds:
                 self.kinds.append(kind)
-            call = functools.partial(self._call, kind, block, block.forward, HiddenLayers(hidden))
+            call = functools.partial(self._call, kind, block, block.forward, HiddenLayers(hidden, host.forward_of))
             forwards.append((block, call))
         self._forwards = SwappedForwards(forwards)
 

@@ -6,7 +6,7 @@ The graph names a layer only by its place in the block, so all blocks of a kind 
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,12 +25,19 @@ class _PerThread(threading.local):
 _running = _PerThread()
 
 
-@torch.library.custom_op("sagepatch::opaque_layer", mutates_args=())
-def _opaque_layer(x: Tensor, place: int, width: int) -> Tensor:
+def _run_layer(x: Tensor, place: int, width: int) -> Tensor:
     out = _running.forwards[place](x)
     if out.dtype != x.dtype or out.shape != (*x.shape[:-1], width):
         raise TypeError(f"a layer turned {x.dtype} {tuple(x.shape)} into {out.dtype} {tuple(out.shape)}")
-    return out.contiguous()
+    # The compiler reuses both buffers, so they must be two.
+    shared = torch._C._is_alias_of(out, x)  # type: ignore[attr-defined]
+    return out.clone(memory_format=torch.contiguous_format) if shared else out.contiguous()
+
+
+_opaque_layer = torch.library.custom_op("sagepatch::opaque_layer", _run_layer, mutates_args=())
+# Past `custom_op`'s four wrappers, which would cost Flux's 300 layers a twentieth of a step on a slow CPU.
+for _device_key in ("CPU", "CUDA"):
+    _opaque_layer._lib.impl("opaque_layer", _run_layer, _device_key)
 
 
 @_opaque_layer.register_fake
@@ -57,13 +64,13 @@ def _stand_in(layer: nn.Module, place: int) -> Forward:
 class HiddenLayers:
     """Those of one block. They are hidden only while it runs, since a stand-in works nowhere else."""
 
-    def __init__(self, layers: Sequence[nn.Module]) -> None:
-        self._own_forwards = [layer.forward for layer in layers]
+    def __init__(self, layers: Sequence[nn.Module], forward_of: Callable[[nn.Module], Forward]) -> None:
+        self._forwards = [forward_of(layer) for layer in layers]
         self._stand_ins = SwappedForwards((layer, _stand_in(layer, place)) for place, layer in enumerate(layers))
 
     @contextlib.contextmanager
     def from_the_compiler(self) -> Iterator[None]:
-        previous, _running.forwards = _running.forwards, self._own_forwards
+        previous, _running.forwards = _running.forwards, self._forwards
         try:
             with self._stand_ins.in_place():
                 yield

@@ -1,5 +1,6 @@
 """What a backend declares. Its refusals are the one source for selection, errors, reports and tests."""
 
+import contextlib
 import importlib
 import os
 from collections.abc import Container
@@ -14,6 +15,7 @@ from ..call import Call, Result
 from ..errors import describe
 from ..precision import Precision
 
+_STAY = contextlib.nullcontext()
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
@@ -149,6 +151,11 @@ def interpreted(device: torch.device) -> bool:
 def on_side_stream(device: torch.device) -> bool:
     # As Triton asks: `torch.cuda.current_stream` builds an object, on every attention call.
     return device.type == "cuda" and torch._C._cuda_getCurrentRawStream(device.index) != 0
+
+
+def on_device_of(x: Tensor) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device, and Sage makes its input's current without changing it back."""
+    return torch.cuda.device(x.get_device()) if x.is_cuda and x.get_device() != torch._C._cuda_getDevice() else _STAY
 
 
 def nvidia_generation(device: torch.device) -> int:

@@ -15,6 +15,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
+from ...attention.backends.base import nvidia_generation
 from ...attention.errors import BadInputError
 from ...attention.request import check_choice
 from ...attention.run import rehearsal
@@ -23,12 +24,14 @@ from ...compile_patches import warm_up
 from ...compile_patches.cache import cache_in
 from ...compile_patches.compiler import Arguments, CompiledModel, Host
 from ...compile_patches.config import mode_refusal
-from ...compile_patches.forwards import with_replaced_methods
+from ...compile_patches.forwards import Forward, with_replaced_methods
 from ...compile_patches.graphs import BlockKind, CompileOptions, CompileReport
+from ...compile_patches.opaque_layers import NORMS
 from . import allocation_recorder, notices, rope, weight_paging
 from .attention_scope import KEY as ATTENTION_KEY
 from .guard_scope import GuardScope
 from .hook import OVERRIDE, Override
+from .resident_weights import FP8_DTYPES, Shortcuts
 from .scope import ModelArguments, Options, patched_clone
 
 KEY = "sagepatch.compile"
@@ -91,6 +94,9 @@ class ComfyHost(Host):
     def __init__(self, report: CompileReport, model: nn.Module, device: torch.device) -> None:
         super().__init__(report, cache_in(cache_folder() / "c"))
         self._model, self._device = model, device
+        # A norm in the graph fuses with its neighbours, but Triton has an fp8 type only from the RTX 40 series on.
+        self._norm_dtypes = PLAIN_DTYPES + (FP8_DTYPES if nvidia_generation(device) >= 89 else ())
+        self._shortcuts = Shortcuts()
         self._replaced = with_replaced_methods(model)
         self.kinds: list[BlockKind] = []
         self.options: Options = {}  # Of the running model call.
@@ -102,8 +108,11 @@ class ComfyHost(Host):
             or bool(getattr(layer, "weight_function", None) or getattr(layer, "bias_function", None))
             or type(weight) not in (Tensor, nn.Parameter)
             or weight.device != self._device
-            or weight.dtype not in PLAIN_DTYPES
+            or weight.dtype not in (self._norm_dtypes if isinstance(layer, NORMS) else PLAIN_DTYPES)
         )
+
+    def forward_of(self, layer: nn.Module) -> Forward:
+        return self._shortcuts.through(layer)
 
     def objection(self, block: nn.Module, kwargs: dict[str, Any]) -> str | None:
         """Patches can keep state or draw random numbers, so a block that calls one cannot be run twice to check it."""

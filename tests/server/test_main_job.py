@@ -104,3 +104,45 @@ def test_blocks_that_fetch_their_own_weights_under_dynamic_vram(tmp_path):
         stock, ours = (server.run(sampling_workflow("z-image", patches)) for patches in ([], [compile_node()]))
     assert "prepared for dynamic VRAM" in stock.log and ours.error_against(stock) < 0.015
     assert ours.compile["compiled_calls"] and not ours.compile["eager_calls"], ours.log
+
+
+SPY_AND_LORA = """
+import logging
+from dataclasses import replace
+import torch
+from sagepatch.cli.instruments.random_models import ARCHITECTURES, with_random_lora
+from sagepatch.nodes.host import resident_weights
+
+ARCHITECTURES["fp8-wan"] = replace(ARCHITECTURES["demo-wan"], weight_dtype=torch.float8_e4m3fn, latent=(16, 4, 32, 32))
+same_bits = resident_weights._same_bits
+resident_weights._same_bits = lambda *both: logging.info("shortcut agrees: %s", same_bits(*both)) or same_bits(*both)
+
+class Lora:
+    INPUT_TYPES = classmethod(lambda cls: {"required": {"model": ("MODEL",), "seed": ("INT",)}})
+    RETURN_TYPES, FUNCTION = ("MODEL",), "apply"
+
+    def apply(self, model, seed):
+        return (with_random_lora(model, 16, seed) if seed else model,)
+
+NODE_CLASS_MAPPINGS = {"Lora": Lora}
+"""
+
+
+@pytest.mark.gpu
+def test_resident_fp8_weights_with_changing_loras_under_dynamic_vram(tmp_path):
+    server = Server(tmp_path)
+    (tmp_path / "spy").mkdir()
+    (tmp_path / "spy" / "__init__.py").write_text(SPY_AND_LORA)
+    server.add_pack(tmp_path / "spy")
+
+    def run(seed, *patches):
+        return server.run(sampling_workflow("fp8-wan", [("Lora", {"seed": seed}), *patches], steps=3))
+
+    with server:
+        ours = [run(seed, compile_node()) for seed in (1, 2, 0)]
+        stock = [run(seed) for seed in (1, 2, 0)]
+    assert "prepared for dynamic VRAM" in ours[0].log and [each.compile["graphs"] for each in ours] == [1, 0, 0]
+    for number, outcome in enumerate(ours):
+        assert "shortcut agrees: True" in outcome.log and "shortcut agrees: False" not in outcome.log, outcome.log
+        assert not outcome.compile["eager_calls"]
+        assert outcome.error_against(stock[number]) < min(0.015, outcome.error_against(stock[number - 1]) / 3)
