@@ -18,6 +18,9 @@ _held = {name: held_attribute(_kitchen, name) for name in ("apply_rope", "apply_
 
 def _rotated(x: Tensor, rotations: Tensor) -> Tensor:
     """`rotations` ends in a 2 x 2 matrix for each pair of channels."""
+    if x.ndim == 4 and rotations.shape[1] == 1 and rotations.shape[2] != 1:
+        # Heads come first. Stored token by token, cuDNN's output is in the next layer's order and needs no copy.
+        return _rotated(x.transpose(1, 2), rotations.transpose(1, 2)).contiguous().transpose(1, 2)
     (even, odd), (for_even, for_odd) = x.unflatten(-1, (-1, 1, 2)).float().unbind(-1), rotations.float().unbind(-1)
     # It rounds as Kitchen does. Narrowed after flattening, it would be stored in fp32 first.
     return torch.addcmul(for_even * even, for_odd, odd).to(x.dtype).flatten(-2)
