@@ -12,6 +12,7 @@ INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 # A key tile's notes: its two scales (V's is 0 for a tile of zeros), whether any key has a bias, and each key's bias.
 K_SCALE, V_SCALE, IS_BIASED, KEY_BIASES = (tl.constexpr(place) for place in (0, 1, 2, 4))
 CENTRE_ROWS = tl.constexpr(64)  # The fewest that Hopper's matrix unit takes.
+FEW_KEYS = tl.constexpr(1024)  # Cross-attention to a prompt.
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A dtype's most negative value would overflow in base 2. SDPA treats it as finite, and so do we.
 LOWEST_BIAS = tl.constexpr(-1e29)
@@ -130,7 +131,10 @@ def pack_keys_and_values(
             bias = load_bias(mask + rows.to(tl.int64) * mask_key, rows < length)
         bias = tl.where(rows < length, bias, -float("inf"))
         tl.store(note + KEY_BIASES + slots, bias)
-        tl.store(note + IS_BIASED, tl.max((bias != 0).to(tl.float32)))
+        is_biased = tl.max((bias != 0).to(tl.float32))
+        if FP8:  # A biased tile takes true exponentials. Among few keys one such tile is a large share of the sum.
+            is_biased = tl.where((start == 0) & (length <= FEW_KEYS), 1.0, is_biased)
+        tl.store(note + IS_BIASED, is_biased)
 
         if FP8:  # Keys in the order in which the attention kernels leave the probabilities.
             rows = start + ((slots & ~14) | ((slots & 2) << 2) | ((slots & 12) >> 1))

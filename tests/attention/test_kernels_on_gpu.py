@@ -54,6 +54,14 @@ def test_many_faint_keys_behind_one_strong_key(fp8):
         assert error(out, q, k, v) < bound(OWN[fp8])
 
 
+def test_few_keys_as_in_cross_attention(fp8):
+    """Within 1.05 times SageAttention 2.2's 3.8% on such inputs, and Comfy Kitchen's 1.5%."""
+    q, k, v = qkv(4096, 512, heads=12, dim=128)
+    exact, _ = reference_attention(q, k, v)
+    for out in results(fp8, q, k, v):
+        assert (out - exact).norm() / exact.norm() < (0.0395 if fp8 else 0.015)
+
+
 def test_outlier_channels_in_queries_and_keys(fp8):
     """No worse than Comfy Kitchen's 1.28% and SageAttention 2.2's 3.3% on such inputs."""
     q, k, v = qkv(256, 4608, heads=8, dim=128)
