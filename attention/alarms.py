@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .backends.base import nvidia_generation
+from .backends.base import nvidia_generation, on_device_of
 
 SLOTS = 1024
 Scan = Callable[[Tensor, Tensor], None]
@@ -51,7 +51,7 @@ def watch(out: Tensor, alarm: Tensor) -> None:
         _scans[device] = _triton_scan(device)
     if (scan := _scans[device]) is not None and out.dtype != torch.float64:
         try:
-            with torch.cuda.device(device.index):
+            with on_device_of(out):
                 scan(out, alarm)
             return
         except Exception:  # A Triton that cannot compile.

@@ -1,13 +1,12 @@
 """Runs one backend: hands it tensors that it can read safely, and returns a dense NHD result."""
 
-import contextlib
 import functools
 import math
 
 import torch
 from torch import Tensor
 
-from .backends.base import Candidate, Limits, Operands
+from .backends.base import Candidate, Limits, Operands, on_device_of
 from .call import Call, Result
 from .request import Request
 
@@ -34,8 +33,7 @@ def run_candidate(candidate: Candidate, call: Call, request: Request) -> Result:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     dense = request.permute_fix == "always"
     q, k, v = _readable(q, limits, dense), _readable(k, limits, dense), _readable(v, limits, dense)
-    # Triton launches on the current device, and Sage changes it without changing it back.
-    with torch.cuda.device(q.get_device()) if q.is_cuda else contextlib.nullcontext():
+    with on_device_of(q):
         out, lse = candidate.backend.run(Operands(q, k, v, layout), call, candidate.variant)
     if layout == "HND":
         out = out.transpose(1, 2)

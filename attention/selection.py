@@ -1,6 +1,7 @@
 """Which kernels may serve a call, and in which order."""
 
 import contextlib
+import functools
 import math
 import threading
 import time
@@ -41,10 +42,12 @@ class Route:
 
     def kernel(self, native_lead_ms: float) -> Candidate:
         """The first, unless it gains no more than that over torch's own."""
-        if self.native is None or not native_lead_ms:
-            return self.first
-        gain = self.milliseconds[self.native.name] - self.milliseconds.get(self.first.name, math.inf)
-        return self.first if gain > native_lead_ms else self.native
+        return self.first if self.native is None or not native_lead_ms or self._gain > native_lead_ms else self.native
+
+    @functools.cached_property
+    def _gain(self) -> float:
+        native_ms = self.milliseconds[self.native.name] if self.native else math.inf
+        return native_ms - self.milliseconds.get(self.first.name, math.inf)
 
 
 def route_for(call: Call, request: Request, report: Report, irregular: Context = contextlib.nullcontext) -> Route:

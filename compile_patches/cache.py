@@ -96,10 +96,15 @@ def _size(folder: Path) -> int:
 
 def set_by_user(name: str) -> bool:
     """torch writes its own default into both variables when it first compiles."""
+    value = _variables[name].unheld_value()
+    return bool(value) and not _is_torchs_default(str(value))
+
+
+@functools.cache  # Asked at the start of each step, while the GPU stands idle.
+def _is_torchs_default(folder: str) -> bool:
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-    value = _variables[name].unheld_value()
-    return bool(value) and not Path(str(value)).is_relative_to(default_cache_dir())
+    return Path(folder).is_relative_to(default_cache_dir())
 
 
 def _versions() -> str:

@@ -8,7 +8,8 @@ import functools
 import importlib
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 from .held import HeldGlobal, held_attribute
@@ -68,23 +69,32 @@ def can_emulate_casts() -> bool:
 @contextlib.contextmanager
 def applied(settings: Settings) -> Iterator[None]:
     """Settings that this torch lacks are left out."""
-    with contextlib.ExitStack() as stack:
-        for (module, name), value in settings.items():
-            if not hasattr(config := importlib.import_module(module), name):
+    undo: list[Callable[[], object]] = []  # An ExitStack would double the cost, which each block call pays.
+    try:
+        for key, value in settings.items():
+            if (config := _owner(*key)) is None:
                 continue
+            name = key[1]
             if _config_is_per_thread():
-                stack.callback(setattr, config, name, getattr(config, name))
+                undo.append(functools.partial(setattr, config, name, getattr(config, name)))
                 setattr(config, name, value)
             else:
-                stack.enter_context(_held(config, name).held_at(value))
+                held = _held_settings.get(key) or _held_settings.setdefault(key, held_attribute(config, name))
+                held.hold(value)
+                undo.append(held.release)
         yield
+    finally:
+        for step in reversed(undo):
+            step()
 
 
-_held_settings: dict[tuple[Any, str], HeldGlobal[object]] = {}
+_held_settings: dict[tuple[str, str], HeldGlobal[object]] = {}
 
 
-def _held(config: Any, name: str) -> HeldGlobal[object]:
-    return _held_settings.setdefault((config, name), held_attribute(config, name))
+@functools.cache
+def _owner(module: str, name: str) -> ModuleType | None:
+    config = importlib.import_module(module)
+    return config if hasattr(config, name) else None
 
 
 @functools.cache

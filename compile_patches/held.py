@@ -29,20 +29,26 @@ class HeldGlobal(Generic[Value]):
         # A value that we did not write is somebody's newer choice.
         return self._saved if self._holders and current == self._written else current
 
-    @contextlib.contextmanager
-    def held_at(self, value: Value) -> Iterator[None]:
+    def hold(self, value: Value) -> None:
         with self._lock:
             self._saved, self._written = self._unheld_value(), value
             self._write(value)
             self._holders += 1
+
+    def release(self) -> None:
+        with self._lock:
+            restored = self._unheld_value()
+            self._holders -= 1
+            if not self._holders:
+                self._write(restored)
+
+    @contextlib.contextmanager
+    def held_at(self, value: Value) -> Iterator[None]:
+        self.hold(value)
         try:
             yield
         finally:
-            with self._lock:
-                restored = self._unheld_value()
-                self._holders -= 1
-                if not self._holders:
-                    self._write(restored)
+            self.release()
 
 
 def held_attribute(owner: object, name: str) -> HeldGlobal[Any]:

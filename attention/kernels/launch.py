@@ -6,16 +6,14 @@ import math
 import threading
 
 import torch
-import triton
 from torch import Tensor
 
 from ..call import Call, Result
 from . import forward, packing
 from .packed import Packed, expanded_mask, pack_keys_and_values
-from .starter import start
+from .starter import TRITON, start
 from .tiles import Tiles, padded_head_dim, portable_tiles, specialised_tiles
 
-TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 HAS_TMA, HAS_GLUON = TRITON >= (3, 4), TRITON >= (3, 6)
 if HAS_TMA:
     from triton.tools.tensor_descriptor import TensorDescriptor
