@@ -103,6 +103,7 @@ def _figures(runs: list[Outcome], stock: list[Outcome]) -> dict[str, Any]:
         "first_step_seconds": first.step_ms[0] / 1000,
         "error": last.error_against(stock[-1]),
         "repeats_exactly": all(torch.equal(outcome.latent, last.latent) for outcome in runs[1:]),
+        "error_between_runs": max(outcome.error_against(last) for outcome in runs[1:]),
         "peak_bytes": last.peak_bytes,
         "first_run": {"attention": first.attention, "compile": first.compile},
         "last_run": {"attention": last.attention, "compile": last.compile},
@@ -131,7 +132,12 @@ def as_text(figures: dict[str, Any]) -> str:
     )
     header = ["row", "ms a step", "over stock", "latent error", "ms a run", "first step, s", "peak GiB", "served by"]
     failures = [f"{name} failed: {reason}" for name, reason in figures["failures"].items()]
-    return "\n\n".join([title, table(header, rows), *failures])
+    scatter = [
+        f"Two runs of {name} differ by {row['error_between_runs']:.2%}."
+        for name, row in figures["rows"].items()
+        if not row["repeats_exactly"]
+    ]
+    return "\n\n".join([title, table(header, rows), *scatter, *failures])
 
 
 def _served_by(reports: dict[str, Any]) -> str:

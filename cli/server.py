@@ -21,7 +21,8 @@ from .comfyui import PACK, find_comfyui
 from .errors import CommandError
 
 Workflow = dict[str, dict[str, Any]]
-START_SECONDS = 300
+START_SECONDS, QUIET_SECONDS = 300, 5
+FINISHED = "Prompt executed in"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -96,9 +97,14 @@ class Server:
 
     def outputs_of(self, workflow: Workflow) -> dict[str, Any]:
         """Runs any workflow to its end. What its output nodes show, by node."""
+        finished = self.log().count(FINISHED)
         prompt = self.request("/prompt", {"prompt": workflow})["prompt_id"]
         while prompt not in (history := self.request(f"/history/{prompt}")):
-            time.sleep(0.1)
+            # Each request holds up the sampling thread for milliseconds, so the log is watched in between.
+            deadline = time.monotonic() + QUIET_SECONDS
+            time.sleep(0.05)
+            while self.log().count(FINISHED) == finished and time.monotonic() < deadline:
+                time.sleep(0.05)
         for event, details in history[prompt]["status"]["messages"]:
             if event == "execution_error":
                 raise CommandError(f"{details['node_type']} failed: {details['exception_message'].strip()}")
