@@ -25,21 +25,38 @@ def checked_once(
         nonlocal chosen
         if chosen is not None:
             return chosen(*inputs)
-        before, rehearsed = _copies(inputs), rehearsal()
+        before, rehearsed, generators = _copies(inputs), rehearsal(), _GeneratorStates(inputs)
         outputs = compiled(*inputs)
-        with rehearsed:
-            difference = mismatch(outputs, traced(*_copies(before)))
-        if difference is None:
-            chosen = compiled
-            return outputs
+        if not generators.restore():  # Inductor draws other random numbers than eager code would.
+            with rehearsed:
+                difference = mismatch(outputs, traced(*_copies(before)))
+            if difference is None:
+                chosen = compiled
+                return outputs
+            on_mismatch(difference)
         chosen = traced
-        on_mismatch(difference)
         for given, original in zip(inputs, before, strict=True):
             if given is not original and not torch.equal(given, original):
                 given.copy_(original)
         return traced(*inputs)
 
     return run
+
+
+class _GeneratorStates:
+    """Of torch's default generators, for the CPU and the inputs' GPUs."""
+
+    def __init__(self, inputs: tuple[Any, ...]) -> None:
+        gpus = {x.get_device() for x in inputs if isinstance(x, Tensor) and x.is_cuda}
+        generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
+        self._states = [(generator, generator.get_state()) for generator in generators]
+
+    def restore(self) -> bool:
+        """True if any had been drawn from."""
+        drawn = [(each, state) for each, state in self._states if not torch.equal(each.get_state(), state)]
+        for generator, state in drawn:
+            generator.set_state(state)
+        return bool(drawn)
 
 
 def _copies(inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -5,11 +5,23 @@ def compiler_failure(error: Exception) -> str | None:
     """None if the error came from running and not from compiling."""
     from torch._dynamo import exc
 
-    text = f"{type(error).__name__} {error}"
-    if "RecompileLimit" in text:
+    if "RecompileLimit" in f"{type(error).__name__} {error}":
         return "it reached the limit of recompiles; set `shapes` to `auto`, or restart ComfyUI with fewer patches"
-    if not isinstance(error, exc.TorchDynamoException):
-        return None
+    return cause_and_cure(error) if isinstance(error, exc.TorchDynamoException) else None
+
+
+def is_request_to_dynamo(error: Exception) -> bool:
+    """Inductor asks by an exception for a frame to be traced again, or to be left alone."""
+    from torch._dynamo import exc
+
+    return isinstance(error, exc.RestartAnalysis | exc.SkipFrame)
+
+
+def cause_and_cure(error: Exception) -> str:
+    """For an error in compiling."""
+    from torch._dynamo import exc
+
+    text = f"{type(error).__name__} {error}"
     if "InvalidCxxCompiler" in text or "is not found" in text:
         return "no C++ compiler was found, which compiling for the CPU needs; install one"
     if "TritonMissing" in text or "Python.h" in text:

@@ -14,7 +14,7 @@ from . import config
 from .cache import CompileCache
 from .checked_graph import Graph, checked_once
 from .comparison import mismatch, tensors_in
-from .failures import compiler_failure, first_line
+from .failures import cause_and_cure, compiler_failure, first_line, is_request_to_dynamo
 from .forwards import Forward
 from .saved_arguments import SavedArguments
 
@@ -110,8 +110,12 @@ class _PerThread(threading.local):
 _caller = _PerThread()
 
 
-def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     return _caller.compile_graph(graph, inputs)
+
+
+def _by_inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
 
 class _UnforeseenGraph(BaseException):
@@ -138,7 +142,7 @@ class BlockKind:
         self._code = _entry.__code__.replace(co_name=unique_name)
         self._compiled = torch.compile(
             types.FunctionType(self._code, globals()),
-            backend=_inductor,
+            backend=_backend,
             dynamic={"auto": None, "static": False, "dynamic": True}[options.shapes],
             fullgraph=options.fullgraph,
         )
@@ -205,16 +209,7 @@ class BlockKind:
                 observer.compiling(self, report.reasons[-1])
             new_graphs += 1
             self._unchecked |= not call.patched
-            compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
-            if not call.patched:
-                return compiled
-            # The graph outlives this run, so it asks for the observer of the call that first runs it.
-            return checked_once(
-                compiled,
-                graph.forward,
-                lambda: _caller.observer.rehearsal(),
-                lambda difference: self._failed_check(_caller.observer, difference),
-            )
+            return self._around_a_patch(graph, inputs) if call.patched else _by_inductor(graph, inputs)
 
         try:
             with _caller.holding(compile_graph=compile_graph, observer=observer), config.applied(config.RAISING):
@@ -223,6 +218,25 @@ class BlockKind:
             if new_graphs:
                 report.graphs += new_graphs
                 report.seconds += time.perf_counter() - started
+
+    def _around_a_patch(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Graph:
+        try:
+            compiled = _by_inductor(graph, inputs)
+        except Exception as error:
+            if _tracing_from_the_start(self._code) or is_request_to_dynamo(error):
+                raise
+            # After a graph break the patch may have run already, so this call is finished and not begun again.
+            if _caller.observer.cache.rebuild_after(error):
+                return self._around_a_patch(graph, inputs)
+            self._fallback = cause_and_cure(error)
+            return graph.forward
+        # The graph outlives this run, so it asks for the observer of the call that first runs it.
+        return checked_once(
+            compiled,
+            graph.forward,
+            lambda: _caller.observer.rehearsal(),
+            lambda difference: self._failed_check(_caller.observer, difference),
+        )
 
     def _reason(self, shapes: Shapes) -> str:
         if not self._shapes_seen:

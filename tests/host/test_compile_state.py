@@ -88,6 +88,31 @@ def test_a_miscompiled_block_around_a_patch(flux, graphs, graph_break):
     assert sampled.error_against(flux.sample()) < TOLERANCE
 
 
+def test_a_compiler_error_after_a_patch_has_run(wan, graphs):
+    calls = []
+
+    def counting(attention, *args, **kwargs):
+        calls.append(1)
+        return attention(*args, **kwargs) * (1 + len(calls) % 2)
+
+    graphs.backend = lambda graph: 1 / 0 if calls else graph.forward
+    edited = with_override(wan.model, torch.compiler.disable(counting))
+    sampled = wan.sample(compiled(edited))
+    assert len(calls) == 12 and "the compiler failed (ZeroDivisionError" in sampled.log
+    assert sampled.error_against(wan.sample(edited)) < TOLERANCE
+
+
+@pytest.mark.parametrize("strength", [0.5, 0.01])
+def test_a_patch_that_draws_random_numbers(wan, graphs, strength):
+    def noisy(attention, *args, **kwargs):
+        out = attention(*args, **kwargs)
+        return out * (1 + strength * torch.randn_like(out))
+
+    edited = with_override(wan.model, noisy)
+    sampled = wan.sample(compiled(edited))
+    assert sampled.error_against(wan.sample(edited)) < TOLERANCE and not sampled.compile["fallbacks"]
+
+
 def test_inductor_around_a_patch(graphs, small, monkeypatch):
     monkeypatch.undo()  # Real Inductor, which edits the graph that it is given.
     wan = small("wan")
