@@ -12,7 +12,7 @@ INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 # A key tile's notes: its two scales (V's is 0 for a tile of zeros), whether any key has a bias, and each key's bias.
 K_SCALE, V_SCALE, IS_BIASED, KEY_BIASES = (tl.constexpr(place) for place in (0, 1, 2, 4))
 CENTRE_ROWS = tl.constexpr(64)  # The fewest that Hopper's matrix unit takes.
-FEW_KEYS = tl.constexpr(1024)  # Cross-attention to a prompt.
+FEW_KEYS = tl.constexpr(1024)  # Prompts are no longer. Among more keys, one exact tile would hardly lower the error.
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A dtype's most negative value would overflow in base 2. SDPA treats it as finite, and so do we.
 LOWEST_BIAS = tl.constexpr(-1e29)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...attention.backends.base import on_device_of
 from ...compile_patches.forwards import Forward
-from . import allocation_recorder
+from . import allocation_recorder, weight_paging
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -32,11 +32,18 @@ class Shortcuts:
         return functools.partial(self._linear, layer, layer.forward, sort)
 
     def _linear(self, layer: Any, own_forward: Forward, sort: object, x: Tensor) -> Tensor:
-        agrees = self._agrees.get(sort)
-        if agrees is False or (out := _from_resident_weights(layer, x)) is None:
+        if (agrees := self._agrees.get(sort)) is None:
+            return self._on_trial(layer, own_forward, sort, x)
+        out = _from_resident_weights(layer, x) if agrees else None
+        return own_forward(x) if out is None else out
+
+    def _on_trial(self, layer: Any, own_forward: Forward, sort: object, x: Tensor) -> Tensor:
+        try:
+            out = _from_resident_weights(layer, x)
+        except Exception:  # A Triton that cannot compile. An error of the layer's own comes again below.
+            out, self._agrees[sort] = None, False
+        if out is None:
             return own_forward(x)
-        if agrees:
-            return out
         with allocation_recorder.paused():
             expected = own_forward(x)
             self._agrees[sort] = _same_bits(out, expected)
@@ -45,7 +52,7 @@ class Shortcuts:
 
 def _is_the_hosts_plain_linear(layer: Any) -> bool:
     plain = comfy.ops.disable_weight_init.Linear
-    functions = (plain.forward, plain.forward_comfy_cast_weights, comfy.ops.cast_bias_weight)
+    functions = (plain.forward, plain.forward_comfy_cast_weights, weight_paging.hosts_fetcher())
     return (
         all(getattr(function, "__globals__", None) is vars(comfy.ops) for function in functions)
         and getattr(layer.forward, "__func__", None) is plain.forward
@@ -63,7 +70,7 @@ def _from_resident_weights(layer: Any, x: Tensor) -> Tensor | None:
     comfy.ops.run_every_op()
     if (pages := state.get("_v")) is None:
         return _product(x, layer.weight, layer.bias)
-    if state.get("_v_signature") is None or "_v_weight" not in state:
+    if state.get("_v_signature") is None or "_v_weight" not in state or layer.weight.is_cuda:
         return None
     if (signature := model_vbar.vbar_fault(pages)) is None:
         return None

@@ -31,6 +31,11 @@ def _untraced(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return fetch
 
 
+def hosts_fetcher() -> Any:
+    """Without our wrapper, which another device's thread may have put in place."""
+    return _held["cast_bias_weight"].unheld_value()
+
+
 @contextlib.contextmanager
 def outside_graphs() -> Iterator[None]:
     with contextlib.ExitStack() as stack:

@@ -2,9 +2,11 @@ import json
 import sys
 
 import pytest
+import torch
 from PIL import Image
 
-from sagepatch.cli import bench_plot, main
+from sagepatch.cli import bench_plot, bench_steps, main
+from sagepatch.cli.server import Outcome
 
 STEPS = {
     "model": "wan",
@@ -62,3 +64,13 @@ def test_without_matplotlib_nothing_is_measured(monkeypatch, capsys):
     assert main(["bench", "--plot"]) == 1
     printed = capsys.readouterr()
     assert "pip install matplotlib" in printed.err and not printed.out
+
+
+def test_the_table_of_steps_says_when_a_row_does_not_repeat_itself():
+    def runs(*sizes):
+        return [Outcome(torch.full((4,), size), [1.0, 1.0], 0, {}, {}, "") for size in sizes]
+
+    stock, steady = runs(5.0, 1.02, 1.0), runs(5.0, 1.0, 1.0)
+    rows = {"stock": bench_steps._figures(stock, stock), "auto": bench_steps._figures(steady, stock)}
+    text = bench_steps.as_text({**STEPS, "rows": rows, "steps": 2, "gigabytes": 12, "kitchen_cuda": True})
+    assert "Two runs of stock differ by 2.00%." in text and "Two runs of auto" not in text

@@ -136,6 +136,12 @@ def test_paged_weights_stay_outside_the_graphs(graphs, monkeypatch, name):
     assert traced and not any(traced) and comfy.ops.cast_bias_weight is pager
 
 
+def test_traced_rope_hands_attention_its_queries_token_by_token(flux, graphs):
+    flux.sample(compiled(patched(flux.model, "native")), steps=1)
+    calls = [node for graph in graphs for node in graph.graph.nodes if "sagepatch.attention" in str(node.target)]
+    assert len(calls) == 2 and all(call.args[0].meta["example_value"].is_contiguous() for call in calls)
+
+
 def test_a_controlnet(small, graphs):
     unet = small("sd15")
     conditions = with_controlnet(unet)

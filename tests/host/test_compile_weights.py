@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import sys
+import traceback
 import types
 
 import comfy.sd
@@ -12,7 +13,9 @@ import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 
 from sagepatch.compile_patches import config
+from sagepatch.compile_patches.opaque_layers import HiddenLayers
 from support.host import Fixture, compiled, ran_compiled, random_models
+from support.tensors import DEVICE
 
 METADATA = {"config": json.dumps({"transformer": {"text_dim": 64}})}
 
@@ -80,6 +83,18 @@ def test_the_weights_stay_outside_the_graph(graphs, weight_format):
         sampled = wan.sample(compiled(eager, fullgraph=True), text=(tokens, 64))
         assert ran_compiled(sampled) and sampled.error_against(wan.sample(eager, text=(tokens, 64))) < 1e-4
     assert len(graphs) == 2 and not any("float8" in graph.print_readable(False) for graph in graphs)
+
+
+@torch.inference_mode()
+def test_a_hidden_layer_is_called_directly_and_never_hands_back_its_input():
+    def identity(x):
+        assert not any(frame.filename.endswith("custom_ops.py") for frame in traceback.extract_stack())
+        return x
+
+    x = torch.randn(2, 4, device=DEVICE)
+    with HiddenLayers([torch.nn.LayerNorm(4)], lambda layer: identity).from_the_compiler():
+        out = torch.ops.sagepatch.opaque_layer(x, 0, 4)
+    assert torch.equal(out, x) and out.data_ptr() != x.data_ptr()
 
 
 @pytest.mark.parametrize("ours_first", [True, False])

@@ -1,10 +1,11 @@
 """The short way through a hidden linear layer. The pager's pages are a stand-in: dynamic VRAM needs a GPU."""
 
+import comfy.model_management
 import comfy.ops
 import pytest
 import torch
 
-from sagepatch.nodes.host import compile_scope, fp8_widening, resident_weights
+from sagepatch.nodes.host import compile_scope, fp8_widening, resident_weights, weight_paging
 from support.host import Fixture, compiled, ran_compiled
 from support.tensors import DEVICE
 
@@ -74,9 +75,31 @@ def test_another_packs_code_is_never_skipped(layer, monkeypatch, name, everywher
     assert len(calls) == 3
 
 
-def test_pages_are_unpinned_after_an_error(layer):
+def test_a_layer_with_a_lora_has_a_trial_of_its_own(layer):
+    x, shortcuts = torch.randn(3, 8), resident_weights.Shortcuts()
+    shortcuts.through(layer)(x)
+    layer.weight_lowvram_function, layer._v_weight = object(), layer._v_weight * 2
+    assert torch.equal(shortcuts.through(layer)(x), layer(x))
+
+
+def test_our_own_wrapper_on_another_thread_is_no_obstacle(layer):
+    with weight_paging.outside_graphs():
+        trusted_shortcut(layer, torch.randn(3, 8))
+
+
+def test_a_kernel_that_cannot_compile_leaves_the_layer_to_the_host(layer, monkeypatch):
+    monkeypatch.setattr(resident_weights, "_product", lambda *_: 1 / 0)
+    x, forward = torch.randn(3, 8), resident_weights.Shortcuts().through(layer)
+    assert all(torch.equal(forward(x), layer(x)) for _ in range(2)) and layer._v[0].pins == 0
+
+
+def test_cancel_and_errors_get_through_and_leave_no_page_pinned(layer):
+    forward = trusted_shortcut(layer, torch.randn(3, 8))
     with pytest.raises(RuntimeError, match="shapes"):
-        resident_weights.Shortcuts().through(layer)(torch.randn(3, 9))
+        forward(torch.randn(3, 9))
+    comfy.model_management.interrupt_current_processing()
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        forward(torch.randn(3, 8))
     assert layer._v[0].pins == 0
 
 
