@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -21,39 +21,24 @@ class Call:
     wants_lse: bool = False
     # A one-element int32 tensor. A backend that declares `sets_alarm` writes 1 there on non-finite output.
     alarm: Tensor | None = None
+    # Read from the tensors once: a short call asks for them some forty times.
+    device: torch.device = field(init=False)
+    batch: int = field(init=False)
+    queries: int = field(init=False)
+    keys: int = field(init=False)
+    heads: int = field(init=False)
+    kv_heads: int = field(init=False)
+    head_dim: int = field(init=False)
 
-    @property
-    def device(self) -> torch.device:
-        return self.q.device
-
-    @property
-    def batch(self) -> int:
-        return self.q.shape[0]
-
-    @property
-    def queries(self) -> int:
-        return self.q.shape[1]
-
-    @property
-    def keys(self) -> int:
-        return self.k.shape[1]
-
-    @property
-    def heads(self) -> int:
-        return self.q.shape[2]
-
-    @property
-    def kv_heads(self) -> int:
-        return self.k.shape[2]
+    def __post_init__(self) -> None:
+        self.device = self.q.device
+        self.batch, self.queries, self.heads, self.head_dim = self.q.shape
+        _, self.keys, self.kv_heads, _ = self.k.shape
 
     @property
     def group(self) -> int:
         """Query heads per key head."""
         return self.heads // self.kv_heads
-
-    @property
-    def head_dim(self) -> int:
-        return self.q.shape[3]
 
     @property
     def operations(self) -> int:

@@ -15,7 +15,7 @@ _compiled: dict[tuple[object, ...], Any] = {}
 
 def start(kernel: Any, programs: int, *arguments: Any, **options: int | None) -> None:
     """Every argument goes by position, and every tensor is on the current device."""
-    key = (id(kernel), *[x if type(x) in PLAIN else _fingerprint(x) for x in arguments], *options.values())
+    key = (id(kernel), *_fingerprints(arguments), *options.values())
     if (compiled := _compiled.get(key)) is None:
         if len(_compiled) >= MOST_REMEMBERED:
             _compiled.clear()
@@ -27,8 +27,14 @@ def start(kernel: Any, programs: int, *arguments: Any, **options: int | None) ->
         compiled[programs, 1, 1](*arguments)
 
 
-def _fingerprint(argument: Any) -> object:
-    """At least all that Triton compiles differently for."""
-    if isinstance(argument, Tensor):
-        return argument.dtype, argument.data_ptr() % 16, argument.get_device()
-    return (_fingerprint(argument.base), *argument.block_shape) if hasattr(argument, "block_shape") else argument
+def _fingerprints(arguments: tuple[Any, ...]) -> list[object]:
+    """At least all that Triton compiles differently for. The first argument names the device."""
+    marks: list[object] = [getattr(arguments[0], "base", arguments[0]).get_device()]
+    for x in arguments:
+        if type(x) in PLAIN:
+            marks.append(x)
+        elif isinstance(x, Tensor):
+            marks += x.dtype, x.data_ptr() % 16
+        else:  # A tensor descriptor, whose base is always aligned.
+            marks += x.base.dtype, *x.block_shape
+    return marks
