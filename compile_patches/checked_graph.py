@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from .comparison import mismatch
 
 Graph = Callable[..., Any]
+MOST_REPEATS = 3  # Uncompiled; then, if the weights may have settled meanwhile, both once more.
 
 
 def checked_once(
     compiled: Graph,
     traced: Graph,
+    settles: bool,
     rehearsal: Callable[[], AbstractContextManager[object]],
     on_mismatch: Callable[[str], None],
 ) -> Graph:
@@ -25,20 +27,25 @@ def checked_once(
         nonlocal chosen
         if chosen is not None:
             return chosen(*inputs)
-        before, rehearsed, generators = _copies(inputs), rehearsal(), _GeneratorStates(inputs)
+        before, generators = _copies(inputs), _GeneratorStates(inputs)
+        rehearsals = [rehearsal() for _ in range(MOST_REPEATS)]
+
+        def difference_of(outputs: Any) -> str | None:
+            with rehearsals.pop():
+                return mismatch(outputs, traced(*_copies(before)))
+
         outputs = compiled(*inputs)
         if not generators.restore():  # Inductor draws other random numbers than eager code would.
-            with rehearsed:
-                difference = mismatch(outputs, traced(*_copies(before)))
+            if (difference := difference_of(outputs)) and settles:
+                with rehearsals.pop():
+                    outputs = compiled(*_restored(inputs, before))
+                difference = difference_of(outputs)
             if difference is None:
                 chosen = compiled
                 return outputs
             on_mismatch(difference)
         chosen = traced
-        for given, original in zip(inputs, before, strict=True):
-            if given is not original and not torch.equal(given, original):
-                given.copy_(original)
-        return traced(*inputs)
+        return traced(*_restored(inputs, before))
 
     return run
 
@@ -61,3 +68,10 @@ class _GeneratorStates:
 
 def _copies(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(x.clone() if isinstance(x, Tensor) and not isinstance(x, nn.Parameter) else x for x in inputs)
+
+
+def _restored(inputs: tuple[Any, ...], before: tuple[Any, ...]) -> tuple[Any, ...]:
+    for given, original in zip(inputs, before, strict=True):
+        if given is not original and not torch.equal(given, original):
+            given.copy_(original)
+    return inputs

@@ -86,7 +86,7 @@ class CompiledModel:
         first_of_run = caller not in self._called
         self._called.add(caller)
         with hidden.from_the_compiler():
-            return kind.call(BlockCall(forward, args, kwargs, patched), first_of_run, self._host)
+            return kind.call(BlockCall(forward, args, kwargs, patched, self.hides_layers), first_of_run, self._host)
 
 
 def _sort(layer: nn.Module) -> object:

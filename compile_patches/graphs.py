@@ -71,12 +71,14 @@ class BlockCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     patched: bool  # Another node's code runs inside. It may keep state, so only the graphs are run twice.
+    # Hidden layers may answer their first call differently: dynamic VRAM rounds a LoRA into fp8 weights only after it.
+    settles: bool
 
     def eagerly(self) -> Any:
         return self.forward(*self.args, **self.kwargs)
 
     def again(self, saved: SavedArguments | None) -> "BlockCall":
-        return self if saved is None else BlockCall(self.forward, *saved.restored(), self.patched)
+        return self if saved is None else BlockCall(self.forward, *saved.restored(), self.patched, self.settles)
 
     def shapes(self) -> Shapes:
         return tuple(x.shape for x in tensors_in([self.args, list(self.kwargs.values())]))
@@ -170,7 +172,7 @@ class BlockKind:
     ) -> tuple[Any, str | None]:
         """A sound output, and the reason to stop compiling if there is one."""
         kept = SavedArguments(call.args, call.kwargs) if may_compile else None
-        rehearsal = observer.rehearsal() if may_compile else contextlib.nullcontext()
+        rehearsals = [observer.rehearsal() for _ in range(2 if may_compile else 0)]
         try:
             output = self._run_compiled(call, shapes, may_compile, observer)
         except Exception as error:
@@ -184,10 +186,14 @@ class BlockKind:
             return output, cause or f"its compiled form raised {first_line(error)}; update torch"
         self._shapes_seen[shapes] = None
         if self._unchecked and kept is not None and not call.patched:
-            with rehearsal:
+            with rehearsals.pop():
                 expected = call.again(kept).eagerly()
+            if (difference := mismatch(output, expected)) and call.settles:
+                del output, expected
+                with rehearsals.pop():
+                    return self._try_compiled(call.again(kept)._replace(settles=False), shapes, True, observer)
             self._unchecked = False
-            if difference := mismatch(output, expected):
+            if difference:
                 self._failed_check(observer, difference)
                 output = expected
         return output, self._fallback
@@ -209,7 +215,7 @@ class BlockKind:
                 observer.compiling(self, report.reasons[-1])
             new_graphs += 1
             self._unchecked |= not call.patched
-            return self._around_a_patch(graph, inputs) if call.patched else _by_inductor(graph, inputs)
+            return self._around_a_patch(graph, inputs, call.settles) if call.patched else _by_inductor(graph, inputs)
 
         try:
             with _caller.holding(compile_graph=compile_graph, observer=observer), config.applied(config.RAISING):
@@ -219,7 +225,7 @@ class BlockKind:
                 report.graphs += new_graphs
                 report.seconds += time.perf_counter() - started
 
-    def _around_a_patch(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Graph:
+    def _around_a_patch(self, graph: torch.fx.GraphModule, inputs: list[Any], settles: bool) -> Graph:
         try:
             compiled = _by_inductor(graph, inputs)
         except Exception as error:
@@ -227,13 +233,14 @@ class BlockKind:
                 raise
             # After a graph break the patch may have run already, so this call is finished and not begun again.
             if _caller.observer.cache.rebuild_after(error):
-                return self._around_a_patch(graph, inputs)
+                return self._around_a_patch(graph, inputs, settles)
             self._fallback = cause_and_cure(error)
             return graph.forward
         # The graph outlives this run, so it asks for the observer of the call that first runs it.
         return checked_once(
             compiled,
             graph.forward,
+            settles,
             lambda: _caller.observer.rehearsal(),
             lambda difference: self._failed_check(_caller.observer, difference),
         )

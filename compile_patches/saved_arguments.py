@@ -21,7 +21,7 @@ class SavedArguments:
             if _identities(container) != _identities(before):  # Another thread may be reading the others.
                 container.clear()
                 (container.update if type(container) is dict else container.extend)(before)
-        return self._args, self._kwargs
+        return _copied(self._args), {name: _copied(value) for name, value in self._kwargs.items()}
 
     def _save(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -38,6 +38,13 @@ class SavedArguments:
             self._contents[id(value)] = value, value.copy()
         for item in value.values() if type(value) is dict else value:
             self._note(item)
+
+
+def _copied(value: Any) -> Any:
+    """The call may be made yet again."""
+    if isinstance(value, Tensor):
+        return value.clone()
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
 
 
 def _identities(container: dict[Any, Any] | list[Any]) -> list[tuple[Any, int]]:

@@ -3,6 +3,7 @@
 import functools
 import types
 
+import comfy.ops
 import comfy.samplers
 import pytest
 import torch
@@ -111,6 +112,30 @@ def test_a_patch_that_draws_random_numbers(wan, graphs, strength):
     edited = with_override(wan.model, noisy)
     sampled = wan.sample(compiled(edited))
     assert sampled.error_against(wan.sample(edited)) < TOLERANCE and not sampled.compile["fallbacks"]
+
+
+@pytest.mark.parametrize("miscompiled", [False, True])
+@pytest.mark.parametrize("override", [None, lambda attention, *a, **k: attention(*a, **k)], ids=["alone", "patched"])
+def test_weights_that_settle_after_their_first_use(small, graphs, monkeypatch, override, miscompiled):
+    """Stands in for dynamic VRAM, which applies a LoRA exactly at the first call and rounded to fp8 from then on."""
+    flux, used, fetch = small("flux", torch.float8_e4m3fn), set(), comfy.ops.cast_bias_weight
+    first_block = set(flux.model.model.diffusion_model.double_blocks[0].modules())
+
+    def settling(layer, *args, **kwargs):
+        weight, *rest = fetch(layer, *args, **kwargs)
+        if isinstance(layer, torch.nn.Linear) and layer in first_block - used:
+            used.add(layer)
+            weight = weight * 1.2
+        return weight, *rest
+
+    model = with_override(flux.model, override) if override else flux.model
+    expected = flux.sample(model)
+    monkeypatch.setattr(comfy.ops, "cast_bias_weight", settling)
+    if miscompiled:
+        graphs.backend = lambda graph: lambda *inputs: [x.mul_(2) for x in graph(*inputs)]
+    sampled = flux.sample(compiled(patched(model, "native")))
+    assert used and ran_compiled(sampled) != miscompiled and sampled.error_against(expected) < TOLERANCE
+    assert miscompiled or sampled.attention["calls"] == {"native": 8}
 
 
 def test_inductor_around_a_patch(graphs, small, monkeypatch):

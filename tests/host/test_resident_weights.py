@@ -116,6 +116,7 @@ def test_every_fp8_value_is_widened_as_torch_does(narrow, wide, biases):
 def test_an_fp8_model_on_a_card_with_fp8(graphs, monkeypatch):
     """Its norms join the graph, and its linear layers are widened by our kernel."""
     flux, widened, kernel = Fixture("flux", torch.float8_e4m3fn), [], fp8_widening.widened
+    flux.model.set_model_compute_dtype(torch.float32)  # On a GPU the host would compute in bf16.
     monkeypatch.setattr(compile_scope, "nvidia_generation", lambda device: 89)
     monkeypatch.setattr(resident_weights, "_runs_triton", lambda x: True)
     monkeypatch.setattr(fp8_widening, "widened", lambda *given: widened.append(1) or kernel(*given))
