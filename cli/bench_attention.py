@@ -34,6 +34,7 @@ CASES = {
 }
 REAL_CASES = list(CASES)[:6]
 PADDING = slice(100, 512)  # A short prompt among 512 text tokens, which come first.
+UNMASKED = "auto without the mask"
 ROUNDS, SECONDS = 15, 10.0
 Figures = dict[str, dict[str, Any]]
 
@@ -84,19 +85,27 @@ def _time_case(call: Call) -> dict[str, Any]:
     with recording(checks=False) as report:
         figures = _assess(kernels, call)
         working = {name: kernel for name, kernel in kernels.items() if "error" in figures[name]}
-        for name, ms in time_interleaved(working, call.device, ROUNDS, SECONDS).items():
-            figures[name]["ms"] = ms
+        unmasked = {} if call.mask is None else {UNMASKED: functools.partial(attend, call.q, call.k, call.v)}
+        for warm_up in unmasked.values():
+            warm_up()
+        times = time_interleaved(working | unmasked, call.device, ROUNDS, SECONDS)
+    for name in working:
+        figures[name]["ms"] = times[name]
     admissible = [
         figures[name]["ms"]
         for name in working
         if name != "auto" and BACKENDS[name.partition("/")[0]].grade(call.device) <= Precision.balanced
     ]
     if "auto" in working:
+        chosen = next(iter(report.calls))[0]
         figures["auto"].update(
-            chose=next(iter(report.calls))[0],
-            over_fastest=figures["auto"]["ms"] / min(admissible),
+            chose=chosen,
+            choice_over_fastest=times[chosen] / min(admissible),
+            over_fastest=times["auto"] / min(admissible),
             measuring_seconds=report.measuring_seconds,
         )
+        if unmasked:
+            figures["auto"]["over_unmasked"] = times["auto"] / times[UNMASKED]
     return figures
 
 
@@ -130,13 +139,18 @@ def as_text(figures: dict[str, Any]) -> str:
             "\nOne attention call in bf16: milliseconds, error against float64, peak memory in sizes of Q",
             table(["kernel", *cases], [[name, *(_cell(c.get(name)) for c in cases.values())] for name in names]),
             table(
-                ["case", "auto chose", "over the fastest", "measuring took"],
-                [[n, a["chose"], f"{a['over_fastest'] - 1:+.1%}", f"{a['measuring_seconds']:.1f} s"] for n, a in autos],
+                ["case", "auto chose", "over the fastest", "with `attend`'s Python", "over no mask", "measuring took"],
+                [[n, a["chose"], *_excesses(a), f"{a['measuring_seconds']:.1f} s"] for n, a in autos],
             ),
             table(["error", *errors], [[n, *(_cell(c.get(n)) for c in errors.values())] for n in names if n != "auto"]),
             *sorted(failures),
         ]
     )
+
+
+def _excesses(auto: dict[str, Any]) -> list[str]:
+    ratios = (auto.get(name) for name in ("choice_over_fastest", "over_fastest", "over_unmasked"))
+    return ["" if ratio is None else f"{ratio - 1:+.1%}" for ratio in ratios]
 
 
 def _cell(figures: dict[str, Any] | None) -> str:

@@ -5,8 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from sagepatch.cli import bench_plot, bench_steps, main
+from sagepatch.cli import bench_attention, bench_plot, bench_steps, main
 from sagepatch.cli.server import Outcome
+from support.tensors import DEVICE
 
 STEPS = {
     "model": "wan",
@@ -64,6 +65,14 @@ def test_without_matplotlib_nothing_is_measured(monkeypatch, capsys):
     assert main(["bench", "--plot"]) == 1
     printed = capsys.readouterr()
     assert "pip install matplotlib" in printed.err and not printed.out
+
+
+def test_a_masked_case_is_timed_beside_the_same_call_unmasked(monkeypatch, only_native):
+    monkeypatch.setitem(bench_attention.CASES, "small-padded", bench_attention.CASES["small"])
+    figures = bench_attention.measure(["small", "small-padded"], None, DEVICE)
+    plain, masked = (case["auto"] for case in figures["cases"].values())
+    assert "over_unmasked" not in plain and masked["choice_over_fastest"] >= 1
+    assert f"{masked['over_unmasked'] - 1:+.1%}" in bench_attention.as_text(figures)
 
 
 def test_the_table_of_steps_says_when_a_row_does_not_repeat_itself():
