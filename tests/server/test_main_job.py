@@ -135,14 +135,17 @@ def test_resident_fp8_weights_with_changing_loras_under_dynamic_vram(tmp_path):
     (tmp_path / "spy" / "__init__.py").write_text(SPY_AND_LORA)
     server.add_pack(tmp_path / "spy")
 
-    def run(seed, *patches):
-        return server.run(sampling_workflow("fp8-wan", [("Lora", {"seed": seed}), *patches], steps=3))
+    def twice(seed, *patches):
+        """The host rounds a LoRA into the weights during the first run."""
+        return [server.run(sampling_workflow("fp8-wan", [("Lora", {"seed": seed}), *patches])) for _ in range(2)]
 
     with server:
-        ours = [run(seed, compile_node()) for seed in (1, 2, 0)]
-        stock = [run(seed) for seed in (1, 2, 0)]
-    assert "prepared for dynamic VRAM" in ours[0].log and [each.compile["graphs"] for each in ours] == [1, 0, 0]
-    for number, outcome in enumerate(ours):
-        assert "shortcut agrees: True" in outcome.log and "shortcut agrees: False" not in outcome.log, outcome.log
-        assert not outcome.compile["eager_calls"]
-        assert outcome.error_against(stock[number]) < min(0.015, outcome.error_against(stock[number - 1]) / 3)
+        ours = [twice(seed, compile_node()) for seed in (1, 2, 0)]
+        stock = [twice(seed)[1] for seed in (1, 2, 0)]
+    assert "prepared for dynamic VRAM" in ours[0][0].log
+    assert [first.compile["graphs"] for first, _ in ours] == [1, 0, 0]
+    for number, (first, second) in enumerate(ours):
+        for outcome in (first, second):
+            assert "shortcut agrees: True" in outcome.log and "shortcut agrees: False" not in outcome.log, outcome.log
+            assert not outcome.compile["eager_calls"]
+        assert second.error_against(stock[number]) < min(0.015, second.error_against(stock[number - 1]) / 3)
