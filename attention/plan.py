@@ -20,7 +20,7 @@ from .errors import describe, is_gpu_fault, is_out_of_memory
 from .handover import run_candidate
 from .report import Report
 from .request import Request
-from .timing import time_interleaved
+from .timing import time_undisturbed
 
 FORMAT = 1
 NEAR_TIE = 1.015
@@ -134,7 +134,7 @@ def _measure(
             complete = complete and not is_out_of_memory(error)
     warmed = time.perf_counter()
     try:
-        times = time_interleaved(runs, call.device, ROUNDS, SECONDS, HOPELESS) if runs else {}
+        times = time_undisturbed(runs, call.device, ROUNDS, SECONDS, HOPELESS) if runs else {}
     except Exception as error:
         if is_gpu_fault(error):
             for backend in {candidate.backend for candidate in candidates if candidate.name in runs}:

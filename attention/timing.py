@@ -1,5 +1,6 @@
 """Times several functions against each other, interleaved, so that a drifting clock speed favours none."""
 
+import math
 import random
 import statistics
 import time
@@ -11,24 +12,50 @@ SAMPLE_MS = 4.0
 MOST_CALLS_PER_SAMPLE, PRIMING_CALLS = 20, 5
 LONG_MS = 50.0  # Above this, a launch's latency of up to 0.5 ms does not matter.
 FEWEST_ROUNDS = 2
+# Heat moves a kernel's time by about a tenth. Another program on the card has doubled it, and changed the winner.
+STEADY, MOST_RACES = 1.25, 4
+Functions = Mapping[str, Callable[[], object]]
+Samples = dict[str, list[float]]
 
 
-def time_interleaved(
-    functions: Mapping[str, Callable[[], object]],
-    device: torch.device,
-    rounds: int,
-    seconds: float,
-    drop_slower_than: float = float("inf"),
+def time_interleaved(functions: Functions, device: torch.device, rounds: int, seconds: float) -> dict[str, float]:
+    """Median milliseconds a call, for functions that have run before."""
+    return _medians(_race(functions, device, rounds, seconds, math.inf))
+
+
+def time_undisturbed(
+    functions: Functions, device: torch.device, rounds: int, seconds: float, drop_slower_than: float
 ) -> dict[str, float]:
-    """Median milliseconds a call, for functions that have run before.
+    """The same from a race with steady times. Failing that, the lowest of each: other work only ever adds time."""
+    deadline, lowest = time.perf_counter() + seconds, dict.fromkeys(functions, math.inf)
+    for _ in range(MOST_RACES):
+        samples = _race(functions, device, rounds, seconds, drop_slower_than)
+        if all(map(_is_steady, samples.values())):
+            return _medians(samples)
+        lowest = {name: min(lowest[name], *times) for name, times in samples.items()}
+        if time.perf_counter() > deadline:
+            break
+    return lowest
 
-    Stops after `rounds`, or earlier once `seconds` are spent. A function that is `drop_slower_than` times
-    as slow as the best keeps the time that it has.
+
+def _is_steady(times: list[float]) -> bool:
+    """One slow sample is forgiven if there are enough others."""
+    return sorted(times)[-2 if len(times) > FEWEST_ROUNDS else -1] <= min(times) * STEADY
+
+
+def _medians(samples: Samples) -> dict[str, float]:
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _race(functions: Functions, device: torch.device, rounds: int, seconds: float, drop_slower_than: float) -> Samples:
+    """Stops after `rounds`, or earlier once `seconds` are spent.
+
+    A function that is `drop_slower_than` times as slow as the best keeps the samples that it has.
     """
     deadline = time.perf_counter() + seconds
     estimates = {name: max(_sample(function, device, 1), 1e-3) for name, function in functions.items()}
     calls = {name: max(1, min(MOST_CALLS_PER_SAMPLE, round(SAMPLE_MS / ms))) for name, ms in estimates.items()}
-    samples: dict[str, list[float]] = {name: [] for name in functions}
+    samples: Samples = {name: [] for name in functions}
     racing, order = list(functions), random.Random(0)
     for finished in range(1, rounds + 1):
         for name in racing:
@@ -39,7 +66,7 @@ def time_interleaved(
             best = min(min(samples[name]) for name in racing)
             racing = [name for name in racing if min(samples[name]) <= best * drop_slower_than]
         order.shuffle(racing)  # A kernel runs slower after one that has heated the card.
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return samples
 
 
 def _sample(function: Callable[[], object], device: torch.device, calls: int, primed: bool = False) -> float:
