@@ -13,7 +13,8 @@ MOST_CALLS_PER_SAMPLE, PRIMING_CALLS = 20, 5
 LONG_MS = 50.0  # Above this, a launch's latency of up to 0.5 ms does not matter.
 FEWEST_ROUNDS = 2
 # Heat moves a kernel's time by about a tenth. Another program on the card has doubled it, and changed the winner.
-STEADY, MOST_RACES = 1.25, 4
+STEADY = 1.25
+FEWEST_RACES, MOST_RACES = 2, 4  # While times are not steady. A slow card spends all its seconds on the first.
 Functions = Mapping[str, Callable[[], object]]
 Samples = dict[str, list[float]]
 
@@ -28,12 +29,12 @@ def time_undisturbed(
 ) -> dict[str, float]:
     """The same from a race with steady times. Failing that, the lowest of each: other work only ever adds time."""
     deadline, lowest = time.perf_counter() + seconds, dict.fromkeys(functions, math.inf)
-    for _ in range(MOST_RACES):
-        samples = _race(functions, device, rounds, seconds, drop_slower_than)
+    for finished in range(1, MOST_RACES + 1):
+        samples = _race(functions, device, rounds, deadline - time.perf_counter(), drop_slower_than)
         if all(map(_is_steady, samples.values())):
             return _medians(samples)
         lowest = {name: min(lowest[name], *times) for name, times in samples.items()}
-        if time.perf_counter() > deadline:
+        if finished >= FEWEST_RACES and time.perf_counter() > deadline:
             break
     return lowest
 
@@ -50,22 +51,30 @@ def _medians(samples: Samples) -> dict[str, float]:
 def _race(functions: Functions, device: torch.device, rounds: int, seconds: float, drop_slower_than: float) -> Samples:
     """Stops after `rounds`, or earlier once `seconds` are spent.
 
-    A function that is `drop_slower_than` times as slow as the best keeps the samples that it has.
+    A function that is `drop_slower_than` times as slow as the best drops out. It gets one more sample at the end, which
+    shows if a burst of other work was to blame.
     """
     deadline = time.perf_counter() + seconds
     estimates = {name: max(_sample(function, device, 1), 1e-3) for name, function in functions.items()}
     calls = {name: max(1, min(MOST_CALLS_PER_SAMPLE, round(SAMPLE_MS / ms))) for name, ms in estimates.items()}
     samples: Samples = {name: [] for name in functions}
     racing, order = list(functions), random.Random(0)
+
+    def sample(name: str) -> float:
+        return _sample(functions[name], device, calls[name], estimates[name] < LONG_MS)
+
     for finished in range(1, rounds + 1):
         for name in racing:
-            samples[name].append(_sample(functions[name], device, calls[name], estimates[name] < LONG_MS))
+            samples[name].append(sample(name))
         if finished >= FEWEST_ROUNDS:
             if time.perf_counter() > deadline:
                 break
             best = min(min(samples[name]) for name in racing)
             racing = [name for name in racing if min(samples[name]) <= best * drop_slower_than]
         order.shuffle(racing)  # A kernel runs slower after one that has heated the card.
+    for name in functions:
+        if name not in racing:
+            samples[name].append(sample(name))
     return samples
 
 
