@@ -77,7 +77,7 @@ def _attempt(candidate: Candidate, call: Call, request: Request, layer: Layer, m
     """The result, or what went wrong."""
     run, backend = model_call.run, candidate.backend
     run.backends_used.add((backend, call.device))
-    checked = run.checks and not model_call.rehearsing and not selection.capturing(call.device)
+    checked = run.checks and not selection.capturing(call.device)
     flags = run.alarms(call.device) if checked and model_call.deferring else None
     call.alarm = None if flags is None else flags.slot(layer.number)
     try:
@@ -117,7 +117,7 @@ def _fault(
         return None
     if lse is not None and not native and not (lse < math.inf).all():
         return "gave an LSE of NaN or infinity"
-    if native or not _check_is_due(layer, model_call.step):
+    if native or model_call.rehearsing or not _check_is_due(layer, model_call.step):
         return None
     bound = Precision[request.precision].bound(out.dtype)
     with run.irregular():

@@ -147,9 +147,12 @@ def current_model_call() -> ModelCall | None:
 
 
 def rehearsal() -> contextlib.AbstractContextManager[object]:
-    """Marks this point of a model call. Inside the context, calls from here on run again as they did, uncounted."""
+    """Marks this point of a model call. Inside the context, calls from here on run again as they did, uncounted.
+
+    Their output may be kept, so it is still watched for NaN.
+    """
     call = _current.call
-    return contextlib.nullcontext() if call is None else replace(call, rehearsing=True, unread=set()).as_current()
+    return contextlib.nullcontext() if call is None else replace(call, rehearsing=True).as_current()
 
 
 @contextlib.contextmanager

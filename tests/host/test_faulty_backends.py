@@ -65,6 +65,19 @@ def test_a_layer_that_goes_wrong_later_is_caught_at_its_next_check(wan, plant):
     assert len(wan.sample(patched(wan.model, "planted"), steps=20).attention["redone"][0]["layers"]) == CALLS_A_STEP
 
 
+def test_nan_in_the_eager_call_that_replaces_a_miscompiled_one(wan, plant, graphs):
+    plant(Planted(fault=lambda out, call, number: faults.nan(out, call, number) if number == 3 else out))
+    graphs.backend = lambda graph: lambda *inputs: [x * 2 for x in graph(*inputs)]
+    hiding = wan.model.clone()  # Or the next block's attention would meet the NaN.
+    hiding.set_model_patch_replace(
+        lambda arguments, block: {"img": block["original_block"](arguments)["img"].nan_to_num()},
+        *("dit", "double_block", 0),
+    )
+    sampled = wan.sample(compiled(patched(hiding, "planted")))
+    assert sampled.compile["check_failed"]
+    wan.assert_matches_stock(sampled, TOLERANCE)
+
+
 def test_nan_is_caught_even_where_the_model_hides_it(wan, plant):
     plant(Planted(fault=faults.from_call(STEP_3, lambda out, call, number: out * torch.nan)))
     hiding = with_override(wan.model, lambda attention, *args, **kwargs: attention(*args, **kwargs).nan_to_num())
