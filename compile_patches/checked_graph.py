@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .comparison import mismatch
+from .generator_states import GeneratorStates
 
 Graph = Callable[..., Any]
-MOST_REPEATS = 3  # Uncompiled; then, if the weights may have settled meanwhile, both once more.
 
 
 def checked_once(
@@ -19,6 +19,7 @@ def checked_once(
     settles: bool,
     rehearsal: Callable[[], AbstractContextManager[object]],
     on_mismatch: Callable[[str], None],
+    on_error: Callable[[Exception], None],
 ) -> Graph:
     """Dynamo writes Python state outside the graph, so a patch that keeps some sees a single call."""
     chosen: Graph | None = None
@@ -27,43 +28,35 @@ def checked_once(
         nonlocal chosen
         if chosen is not None:
             return chosen(*inputs)
-        before, generators = _copies(inputs), _GeneratorStates(inputs)
-        rehearsals = [rehearsal() for _ in range(MOST_REPEATS)]
-
-        def difference_of(outputs: Any) -> str | None:
-            with rehearsals.pop():
-                return mismatch(outputs, traced(*_copies(before)))
-
-        outputs = compiled(*inputs)
+        before, generators = _copies(inputs), GeneratorStates(inputs)
+        comparing, replacing = rehearsal(), rehearsal()
+        if settles:
+            with rehearsal():
+                traced(*_copies(inputs))
+            generators.restore()
+        try:
+            outputs = compiled(*inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            # The patch may have run before this graph, so the call is finished here and not begun again.
+            generators.restore()
+            outputs = traced(*_restored(inputs, before))  # An error of the model's own comes again.
+            chosen = traced
+            on_error(error)
+            return outputs
         if not generators.restore():  # Inductor draws other random numbers than eager code would.
-            if (difference := difference_of(outputs)) and settles:
-                with rehearsals.pop():
-                    outputs = compiled(*_restored(inputs, before))
-                difference = difference_of(outputs)
+            with comparing:
+                difference = mismatch(outputs, traced(*_copies(before)))
             if difference is None:
                 chosen = compiled
                 return outputs
             on_mismatch(difference)
         chosen = traced
-        return traced(*_restored(inputs, before))
+        with replacing:
+            return traced(*_restored(inputs, before))
 
     return run
-
-
-class _GeneratorStates:
-    """Of torch's default generators, for the CPU and the inputs' GPUs."""
-
-    def __init__(self, inputs: tuple[Any, ...]) -> None:
-        gpus = {x.get_device() for x in inputs if isinstance(x, Tensor) and x.is_cuda}
-        generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
-        self._states = [(generator, generator.get_state()) for generator in generators]
-
-    def restore(self) -> bool:
-        """True if any had been drawn from."""
-        drawn = [(each, state) for each, state in self._states if not torch.equal(each.get_state(), state)]
-        for generator, state in drawn:
-            generator.set_state(state)
-        return bool(drawn)
 
 
 def _copies(inputs: tuple[Any, ...]) -> tuple[Any, ...]:

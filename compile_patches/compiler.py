@@ -27,6 +27,10 @@ class Host(Observer):
         """Must this layer's weights be fetched, patched or converted at each call?"""
         return False
 
+    def settles(self, layer: nn.Module) -> bool:
+        """May this managed layer answer its first call differently from later ones?"""
+        return False
+
     def forward_of(self, layer: nn.Module) -> Forward:
         """What a graph calls for a layer that is hidden from it. Only ever with one tensor."""
         return layer.forward
@@ -50,6 +54,7 @@ class CompiledModel:
     def __init__(self, model: nn.Module, options: CompileOptions, host: Host) -> None:
         self._options, self._host = options, host
         self._called: set[BlockKind | nn.Module] = set()
+        self._settling: set[nn.Module] = set()
         self.kinds: list[BlockKind] = []
         blocks = (find_blocks(model) if options.scope == "blocks" else []) or [model]
         layers = [[m for m in block.modules() if getattr(m, "weight", None) is not None] for block in blocks]
@@ -62,6 +67,8 @@ class CompiledModel:
             kind = _kind_of(block, in_block, options)
             if kind not in self.kinds:
                 self.kinds.append(kind)
+            if any(map(host.settles, hidden)):
+                self._settling.add(block)
             call = functools.partial(self._call, kind, block, block.forward, HiddenLayers(hidden, host.forward_of))
             forwards.append((block, call))
         self._forwards = SwappedForwards(forwards)
@@ -85,8 +92,9 @@ class CompiledModel:
         caller = block if patched else kind  # A patch may treat each block differently.
         first_of_run = caller not in self._called
         self._called.add(caller)
+        call = BlockCall(forward, args, kwargs, patched, block in self._settling)
         with hidden.from_the_compiler():
-            return kind.call(BlockCall(forward, args, kwargs, patched, self.hides_layers), first_of_run, self._host)
+            return kind.call(call, first_of_run, self._host)
 
 
 def _sort(layer: nn.Module) -> object:

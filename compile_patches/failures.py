@@ -31,6 +31,11 @@ def cause_and_cure(error: Exception) -> str:
     return f"the compiler failed ({first_line(error)}); a newer torch may cure that"
 
 
+def failure_in_running(error: Exception) -> str:
+    """For an error that the eager code does not raise."""
+    return f"its compiled form raised {first_line(error)}; update torch"
+
+
 def first_line(error: Exception) -> str:
     inner = getattr(error, "inner_exception", error)
     line = str(inner).strip().partition("\n")[0]

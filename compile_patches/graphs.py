@@ -14,11 +14,12 @@ from . import config
 from .cache import CompileCache
 from .checked_graph import Graph, checked_once
 from .comparison import mismatch, tensors_in
-from .failures import cause_and_cure, compiler_failure, first_line, is_request_to_dynamo
+from .failures import cause_and_cure, compiler_failure, failure_in_running, is_request_to_dynamo
 from .forwards import Forward
 from .saved_arguments import SavedArguments
 
 Shapes = tuple[torch.Size, ...]
+RANDOM = "it draws random numbers, and would draw others if compiled; no action is needed"
 
 
 class CompileOptions(NamedTuple):
@@ -62,7 +63,7 @@ class Observer:
         """Once a run for each kind that runs uncompiled."""
 
     def rehearsal(self) -> contextlib.AbstractContextManager[object]:
-        """Called before a compiled call. The eager call that it is compared with runs in the context."""
+        """Called before a compiled call. An eager call that stands beside it runs in the context."""
         return contextlib.nullcontext()
 
 
@@ -71,14 +72,20 @@ class BlockCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     patched: bool  # Another node's code runs inside. It may keep state, so only the graphs are run twice.
-    # Hidden layers may answer their first call differently: dynamic VRAM rounds a LoRA into fp8 weights only after it.
-    settles: bool
+    settles: bool  # Its first call may differ from later ones, and so cannot be the one that is compared.
 
     def eagerly(self) -> Any:
         return self.forward(*self.args, **self.kwargs)
 
     def again(self, saved: SavedArguments | None) -> "BlockCall":
         return self if saved is None else BlockCall(self.forward, *saved.restored(), self.patched, self.settles)
+
+    def settled(self, observer: Observer) -> "BlockCall":
+        saved = SavedArguments(self.args, self.kwargs)
+        with observer.rehearsal():
+            self.again(saved).eagerly()
+        saved.restored()
+        return self._replace(settles=False)
 
     def shapes(self) -> Shapes:
         return tuple(x.shape for x in tensors_in([self.args, list(self.kwargs.values())]))
@@ -149,17 +156,20 @@ class BlockKind:
             fullgraph=options.fullgraph,
         )
 
-    def call(self, call: BlockCall, first_of_run: bool, observer: Observer) -> Any:
+    def call(self, call: BlockCall, first_of_run: bool, observer: Observer, new_graph: bool = False) -> Any:
         if cause := self._fallback:
             output = call.eagerly()
         else:
             shapes = call.shapes()
-            may_compile = first_of_run or self._unchecked or shapes not in self._shapes_seen
+            will_check = new_graph or self._unchecked or shapes not in self._shapes_seen
+            may_compile = will_check or first_of_run
             try:
                 with observer.irregular() if may_compile else contextlib.nullcontext():
+                    if will_check and call.settles and not call.patched:
+                        call = call.settled(observer)
                     output, cause = self._try_compiled(call, shapes, may_compile, observer)
             except _UnforeseenGraph:
-                return self.call(call, True, observer)
+                return self.call(call, first_of_run, observer, new_graph=True)
         if cause is None:
             observer.report.compiled_calls += 1
         else:
@@ -172,7 +182,7 @@ class BlockKind:
     ) -> tuple[Any, str | None]:
         """A sound output, and the reason to stop compiling if there is one."""
         kept = SavedArguments(call.args, call.kwargs) if may_compile else None
-        rehearsals = [observer.rehearsal() for _ in range(2 if may_compile else 0)]
+        rehearsal = observer.rehearsal() if may_compile else contextlib.nullcontext()
         try:
             output = self._run_compiled(call, shapes, may_compile, observer)
         except Exception as error:
@@ -183,17 +193,16 @@ class BlockKind:
                 return self._try_compiled(call.again(kept), shapes, True, observer)
             # An error of the model's own comes again from the eager call, and is not blamed on the compiler.
             output = call.again(kept).eagerly()
-            return output, cause or f"its compiled form raised {first_line(error)}; update torch"
+            return output, cause or failure_in_running(error)
         self._shapes_seen[shapes] = None
         if self._unchecked and kept is not None and not call.patched:
-            with rehearsals.pop():
+            drew = kept.generators.drawn_from()
+            with rehearsal:
                 expected = call.again(kept).eagerly()
-            if (difference := mismatch(output, expected)) and call.settles:
-                del output, expected
-                with rehearsals.pop():
-                    return self._try_compiled(call.again(kept)._replace(settles=False), shapes, True, observer)
             self._unchecked = False
-            if difference:
+            if drew and kept.generators.drawn_from():  # Only the second draw is surely not the compiler's own.
+                return expected, RANDOM
+            if difference := mismatch(output, expected):
                 self._failed_check(observer, difference)
                 output = expected
         return output, self._fallback
@@ -202,13 +211,18 @@ class BlockKind:
         observer.report.check_failed = True
         self._fallback = f"its compiled result {difference}; a newer torch may cure that"
 
+    def _failed_run(self, observer: Observer, error: Exception) -> None:
+        observer.cache.rebuild_after(error)
+        self._fallback = failure_in_running(error)
+
     def _run_compiled(self, call: BlockCall, shapes: Shapes, may_compile: bool, observer: Observer) -> Any:
         report, started, new_graphs = observer.report, time.perf_counter(), 0
+        prepared = may_compile and (call.patched or not call.settles)
 
         def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Graph:
             nonlocal new_graphs
             # After a graph break the inputs may have changed already. Such a graph is compared at the next call.
-            if not may_compile and _tracing_from_the_start(self._code):
+            if not prepared and _tracing_from_the_start(self._code):
                 raise _UnforeseenGraph
             if not new_graphs:
                 report.reasons.append(self._reason(shapes))
@@ -243,6 +257,7 @@ class BlockKind:
             settles,
             lambda: _caller.observer.rehearsal(),
             lambda difference: self._failed_check(_caller.observer, difference),
+            lambda error: self._failed_run(_caller.observer, error),
         )
 
     def _reason(self, shapes: Shapes) -> str:

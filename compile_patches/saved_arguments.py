@@ -4,6 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from .comparison import tensors_in
+from .generator_states import GeneratorStates
+
 
 class SavedArguments:
     """Tensor arguments are copied, since blocks add to them in place.
@@ -15,13 +18,16 @@ class SavedArguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._contents: dict[int, tuple[Any, Any]] = {}
         self._args, self._kwargs = self._save(args), {name: self._save(value) for name, value in kwargs.items()}
+        self.generators = GeneratorStates(tensors_in([args, list(kwargs.values())]))
 
     def restored(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The copies serve one call."""
+        self.generators.restore()
         for container, before in self._contents.values():
             if _identities(container) != _identities(before):  # Another thread may be reading the others.
                 container.clear()
                 (container.update if type(container) is dict else container.extend)(before)
-        return _copied(self._args), {name: _copied(value) for name, value in self._kwargs.items()}
+        return self._args, self._kwargs
 
     def _save(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -38,13 +44,6 @@ class SavedArguments:
             self._contents[id(value)] = value, value.copy()
         for item in value.values() if type(value) is dict else value:
             self._note(item)
-
-
-def _copied(value: Any) -> Any:
-    """The call may be made yet again."""
-    if isinstance(value, Tensor):
-        return value.clone()
-    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
 
 
 def _identities(container: dict[Any, Any] | list[Any]) -> list[tuple[Any, int]]:

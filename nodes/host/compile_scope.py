@@ -31,7 +31,7 @@ from . import allocation_recorder, notices, rope, weight_paging
 from .attention_scope import KEY as ATTENTION_KEY
 from .guard_scope import GuardScope
 from .hook import OVERRIDE, Override
-from .resident_weights import FP8_DTYPES, Shortcuts
+from .resident_weights import FP8_DTYPES, Shortcuts, patched_by_pager
 from .scope import ModelArguments, Options, patched_clone
 
 KEY = "sagepatch.compile"
@@ -110,6 +110,10 @@ class ComfyHost(Host):
             or weight.device != self._device
             or weight.dtype not in (self._norm_dtypes if isinstance(layer, NORMS) else PLAIN_DTYPES)
         )
+
+    def settles(self, layer: nn.Module) -> bool:
+        """Dynamic VRAM applies a LoRA exactly at the first call, and rounded to the weight's dtype from then on."""
+        return any(patched_by_pager(layer))
 
     def forward_of(self, layer: nn.Module) -> Forward:
         return self._shortcuts.through(layer)

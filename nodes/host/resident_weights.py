@@ -27,8 +27,7 @@ class Shortcuts:
     def through(self, layer: Any) -> Forward:
         if not _is_the_hosts_plain_linear(layer):
             return layer.forward
-        patched = [getattr(layer, f"{name}_lowvram_function", None) is not None for name in ("weight", "bias")]
-        sort = (layer.weight.dtype, hasattr(layer, "_v"), *patched)
+        sort = (layer.weight.dtype, hasattr(layer, "_v"), *patched_by_pager(layer))
         return functools.partial(self._linear, layer, layer.forward, sort)
 
     def _linear(self, layer: Any, own_forward: Forward, sort: object, x: Tensor) -> Tensor:
@@ -48,6 +47,11 @@ class Shortcuts:
             expected = own_forward(x)
             self._agrees[sort] = _same_bits(out, expected)
             return out if self._agrees[sort] else expected
+
+
+def patched_by_pager(layer: nn.Module) -> list[bool]:
+    """Does dynamic VRAM apply a LoRA to its weight, and to its bias?"""
+    return [getattr(layer, f"{name}_lowvram_function", None) is not None for name in ("weight", "bias")]
 
 
 def _is_the_hosts_plain_linear(layer: Any) -> bool:

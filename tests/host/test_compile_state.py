@@ -3,7 +3,6 @@
 import functools
 import types
 
-import comfy.ops
 import comfy.samplers
 import pytest
 import torch
@@ -89,17 +88,22 @@ def test_a_miscompiled_block_around_a_patch(flux, graphs, graph_break):
     assert sampled.error_against(flux.sample()) < TOLERANCE
 
 
-def test_a_compiler_error_after_a_patch_has_run(wan, graphs):
+@pytest.mark.parametrize(
+    ("failing", "words"),
+    [(lambda: 1 / 0, "the compiler failed"), (lambda: lambda *inputs: 1 / 0, "its compiled form raised")],
+    ids=["in compiling", "in running"],
+)
+def test_an_error_after_a_patch_has_run(wan, graphs, failing, words):
     calls = []
 
     def counting(attention, *args, **kwargs):
         calls.append(1)
         return attention(*args, **kwargs) * (1 + len(calls) % 2)
 
-    graphs.backend = lambda graph: 1 / 0 if calls else graph.forward
+    graphs.backend = lambda graph: failing() if calls else graph.forward
     edited = with_override(wan.model, torch.compiler.disable(counting))
     sampled = wan.sample(compiled(edited))
-    assert len(calls) == 12 and "the compiler failed (ZeroDivisionError" in sampled.log
+    assert len(calls) == 12 and words in sampled.log and "ZeroDivisionError" in sampled.log
     assert sampled.error_against(wan.sample(edited)) < TOLERANCE
 
 
@@ -110,32 +114,25 @@ def test_a_patch_that_draws_random_numbers(wan, graphs, strength):
         return out * (1 + strength * torch.randn_like(out))
 
     edited = with_override(wan.model, noisy)
-    sampled = wan.sample(compiled(edited))
+    sampled = wan.sample(compiled(patched(edited, "native")))
     assert sampled.error_against(wan.sample(edited)) < TOLERANCE and not sampled.compile["fallbacks"]
+    assert sampled.attention["calls"] == {"native": 12}
 
 
-@pytest.mark.parametrize("miscompiled", [False, True])
-@pytest.mark.parametrize("override", [None, lambda attention, *a, **k: attention(*a, **k)], ids=["alone", "patched"])
-def test_weights_that_settle_after_their_first_use(small, graphs, monkeypatch, override, miscompiled):
-    """Stands in for dynamic VRAM, which applies a LoRA exactly at the first call and rounded to fp8 from then on."""
-    flux, used, fetch = small("flux", torch.float8_e4m3fn), set(), comfy.ops.cast_bias_weight
-    first_block = set(flux.model.model.diffusion_model.double_blocks[0].modules())
+@pytest.mark.parametrize("strength", [0.5, 0.01])
+def test_a_hook_that_draws_random_numbers(wan, graphs, strength):
+    def noisy(_, __, out):
+        return out * (1 + strength * torch.randn_like(out))
 
-    def settling(layer, *args, **kwargs):
-        weight, *rest = fetch(layer, *args, **kwargs)
-        if isinstance(layer, torch.nn.Linear) and layer in first_block - used:
-            used.add(layer)
-            weight = weight * 1.2
-        return weight, *rest
+    with wan.model.model.diffusion_model.blocks[0].self_attn.register_forward_hook(noisy):
+        sampled = wan.sample(compiled(wan.model))
+        assert torch.equal(sampled.latent, wan.sample().latent)
+    assert "draws random numbers" in sampled.log and not sampled.compile["check_failed"]
 
-    model = with_override(flux.model, override) if override else flux.model
-    expected = flux.sample(model)
-    monkeypatch.setattr(comfy.ops, "cast_bias_weight", settling)
-    if miscompiled:
-        graphs.backend = lambda graph: lambda *inputs: [x.mul_(2) for x in graph(*inputs)]
-    sampled = flux.sample(compiled(patched(model, "native")))
-    assert used and ran_compiled(sampled) != miscompiled and sampled.error_against(expected) < TOLERANCE
-    assert miscompiled or sampled.attention["calls"] == {"native": 8}
+
+def test_a_compiler_that_draws_random_numbers_of_its_own(wan, graphs):
+    graphs.backend = lambda graph: lambda *inputs: (torch.rand(1), graph(*inputs))[1]
+    assert ran_compiled(wan.sample(compiled(wan.model)))
 
 
 def test_inductor_around_a_patch(graphs, small, monkeypatch):

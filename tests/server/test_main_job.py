@@ -141,11 +141,12 @@ def test_resident_fp8_weights_with_changing_loras_under_dynamic_vram(tmp_path):
 
     with server:
         ours = [twice(seed, compile_node()) for seed in (1, 2, 0)]
-        stock = [twice(seed)[1] for seed in (1, 2, 0)]
+        stock_first, stock = zip(*(twice(seed) for seed in (1, 2, 0)), strict=True)
     assert "prepared for dynamic VRAM" in ours[0][0].log
     assert [first.compile["graphs"] for first, _ in ours] == [1, 0, 0]
     for number, (first, second) in enumerate(ours):
         for outcome in (first, second):
             assert "shortcut agrees: True" in outcome.log and "shortcut agrees: False" not in outcome.log, outcome.log
             assert not outcome.compile["eager_calls"]
+        assert first.error_against(stock_first[number]) < first.error_against(stock_first[number - 1]) / 3
         assert second.error_against(stock[number]) < min(0.015, second.error_against(stock[number - 1]) / 3)
