@@ -98,12 +98,10 @@ def _time_case(call: Call) -> dict[str, Any]:
     ]
     if "auto" in working:
         chosen = next(iter(report.calls))[0]
-        figures["auto"].update(
-            chose=chosen,
-            choice_over_fastest=times[chosen] / min(admissible),
-            over_fastest=times["auto"] / min(admissible),
-            measuring_seconds=report.measuring_seconds,
-        )
+        figures["auto"].update(chose=chosen, measuring_seconds=report.measuring_seconds)
+        for ratio, name in (("choice_over_fastest", chosen), ("over_fastest", "auto")):
+            if name in times and admissible:
+                figures["auto"][ratio] = times[name] / min(admissible)
         if unmasked:
             figures["auto"]["over_unmasked"] = times["auto"] / times[UNMASKED]
     return figures

@@ -7,6 +7,7 @@ from PIL import Image
 
 from sagepatch.cli import bench_attention, bench_plot, bench_steps, main
 from sagepatch.cli.server import Outcome
+from support.planted import Planted
 from support.tensors import DEVICE
 
 STEPS = {
@@ -71,8 +72,28 @@ def test_a_masked_case_is_timed_beside_the_same_call_unmasked(monkeypatch, only_
     monkeypatch.setitem(bench_attention.CASES, "small-padded", bench_attention.CASES["small"])
     figures = bench_attention.measure(["small", "small-padded"], None, DEVICE)
     plain, masked = (case["auto"] for case in figures["cases"].values())
-    assert "over_unmasked" not in plain and masked["choice_over_fastest"] >= 1
+    assert "over_unmasked" not in plain
     assert f"{masked['over_unmasked'] - 1:+.1%}" in bench_attention.as_text(figures)
+
+
+@pytest.mark.parametrize("own_row_fails", [False, True])
+def test_the_choice_of_auto_is_compared_with_the_fastest(monkeypatch, only_native, plant, own_row_fails):
+    plant(Planted(seconds=0.2))
+    kernels = bench_attention._kernels
+
+    def planted_times(functions, *_):
+        return {name: 1.0 if name == "planted" else 3.0 for name in functions}
+
+    def failing(call):
+        return {name: kernel if name == "planted" else lambda: 1 / 0 for name, kernel in kernels(call).items()}
+
+    monkeypatch.setattr(bench_attention, "time_interleaved", planted_times)
+    if own_row_fails:
+        monkeypatch.setattr(bench_attention, "_kernels", failing)
+    figures = bench_attention.measure(["small"], None, DEVICE)
+    auto = figures["cases"]["small"]["auto"]
+    assert auto["chose"].startswith("native") and auto.get("choice_over_fastest") == (None if own_row_fails else 3)
+    assert bench_attention.as_text(figures).count("+200.0%") == (1 if own_row_fails else 2)
 
 
 def test_the_table_of_steps_says_when_a_row_does_not_repeat_itself():
