@@ -2,38 +2,41 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from .comparison import mismatch
+from .comparison import mismatch, write_back
 from .generator_states import GeneratorStates
+from .paging import MOST_COMPARISONS, were_paged
 
 Graph = Callable[..., Any]
 
 
-def checked_once(
-    compiled: Graph,
-    traced: Graph,
-    settles: bool,
-    rehearsal: Callable[[], AbstractContextManager[object]],
-    on_mismatch: Callable[[str], None],
-    on_error: Callable[[Exception], None],
-) -> Graph:
+class Caller(Protocol):
+    """The block call that runs a graph."""
+
+    def stamps(self) -> list[object]: ...
+
+    def rehearsal(self) -> AbstractContextManager[object]: ...
+
+    def failed_check(self, difference: str) -> None: ...
+
+    def gives_up_after(self, error: Exception) -> bool: ...
+
+
+def checked_once(compiled: Graph, traced: Graph, current_caller: Callable[[], Caller]) -> Graph:
     """Dynamo writes Python state outside the graph, so a patch that keeps some sees a single call."""
     chosen: Graph | None = None
 
     def run(*inputs: Any) -> Any:
+        return check(inputs, MOST_COMPARISONS) if chosen is None else chosen(*inputs)
+
+    def check(inputs: tuple[Any, ...], comparisons_left: int) -> Any:
         nonlocal chosen
-        if chosen is not None:
-            return chosen(*inputs)
-        before, generators = _copies(inputs), GeneratorStates(inputs)
-        comparing, replacing = rehearsal(), rehearsal()
-        if settles:
-            with rehearsal():
-                traced(*_copies(inputs))
-            generators.restore()
+        caller, before, generators = current_caller(), _copies(inputs), GeneratorStates(inputs)
+        stamps, comparing, repeating = caller.stamps(), caller.rehearsal(), caller.rehearsal()
         try:
             outputs = compiled(*inputs)
         except torch.OutOfMemoryError:
@@ -41,30 +44,29 @@ def checked_once(
         except Exception as error:
             # The patch may have run before this graph, so the call is finished here and not begun again.
             generators.restore()
-            outputs = traced(*_restored(inputs, before))  # An error of the model's own comes again.
-            chosen = traced
-            on_error(error)
+            write_back(inputs, before)
+            outputs = traced(*inputs)  # An error of the model's own comes again.
+            chosen = traced if caller.gives_up_after(error) else None
             return outputs
+        difference = None
         if not generators.restore():  # Inductor draws other random numbers than eager code would.
             with comparing:
                 difference = mismatch(outputs, traced(*_copies(before)))
             if difference is None:
                 chosen = compiled
                 return outputs
-            on_mismatch(difference)
-        chosen = traced
-        with replacing:
-            return traced(*_restored(inputs, before))
+        write_back(inputs, before)
+        del outputs, before
+        with repeating:
+            if difference and comparisons_left > 1 and were_paged(stamps, caller.stamps()):
+                return check(inputs, comparisons_left - 1)
+            if difference:
+                caller.failed_check(difference)
+            chosen = traced
+            return traced(*inputs)
 
     return run
 
 
 def _copies(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(x.clone() if isinstance(x, Tensor) and not isinstance(x, nn.Parameter) else x for x in inputs)
-
-
-def _restored(inputs: tuple[Any, ...], before: tuple[Any, ...]) -> tuple[Any, ...]:
-    for given, original in zip(inputs, before, strict=True):
-        if given is not original and not torch.equal(given, original):
-            given.copy_(original)
-    return inputs

@@ -1,6 +1,6 @@
 """Copies a call's arguments, and compares a compiled result with the eager one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +19,13 @@ def copied(value: Any, tensors: bool = True) -> Any:
     if type(value) is dict:  # Options and caches: the tensors in them are read, and may be large.
         return {key: copied(item, tensors=False) for key, item in value.items()}
     return value
+
+
+def write_back(inputs: Iterable[Any], copies: Iterable[Any]) -> None:
+    """Undoes what a call wrote to its inputs."""
+    for given, copy in zip(inputs, copies, strict=True):
+        if given is not copy and not torch.equal(given, copy):
+            given.copy_(copy)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -14,6 +14,7 @@ from .blocks import find_blocks, is_linear
 from .forwards import Forward, SwappedForwards
 from .graphs import BlockCall, BlockKind, CompileOptions, Observer
 from .opaque_layers import HiddenLayers
+from .paging import Stamps, no_stamps
 
 # For the whole process, so that editing a node or loading the model again keeps the graphs.
 _kinds: dict[tuple[object, ...], BlockKind] = {}
@@ -27,9 +28,9 @@ class Host(Observer):
         """Must this layer's weights be fetched, patched or converted at each call?"""
         return False
 
-    def settles(self, layer: nn.Module) -> bool:
-        """May this managed layer answer its first call differently from later ones?"""
-        return False
+    def stamps_of(self, layers: list[nn.Module]) -> Stamps:
+        """For those of a block's hidden layers whose answer changes when they are paged in."""
+        return no_stamps
 
     def forward_of(self, layer: nn.Module) -> Forward:
         """What a graph calls for a layer that is hidden from it. Only ever with one tensor."""
@@ -54,7 +55,7 @@ class CompiledModel:
     def __init__(self, model: nn.Module, options: CompileOptions, host: Host) -> None:
         self._options, self._host = options, host
         self._called: set[BlockKind | nn.Module] = set()
-        self._settling: set[nn.Module] = set()
+        self._stamps: dict[nn.Module, Stamps] = {}
         self.kinds: list[BlockKind] = []
         blocks = (find_blocks(model) if options.scope == "blocks" else []) or [model]
         layers = [[m for m in block.modules() if getattr(m, "weight", None) is not None] for block in blocks]
@@ -67,8 +68,7 @@ class CompiledModel:
             kind = _kind_of(block, in_block, options)
             if kind not in self.kinds:
                 self.kinds.append(kind)
-            if any(map(host.settles, hidden)):
-                self._settling.add(block)
+            self._stamps[block] = host.stamps_of(hidden)
             call = functools.partial(self._call, kind, block, block.forward, HiddenLayers(hidden, host.forward_of))
             forwards.append((block, call))
         self._forwards = SwappedForwards(forwards)
@@ -92,7 +92,7 @@ class CompiledModel:
         caller = block if patched else kind  # A patch may treat each block differently.
         first_of_run = caller not in self._called
         self._called.add(caller)
-        call = BlockCall(forward, args, kwargs, patched, block in self._settling)
+        call = BlockCall(forward, args, kwargs, patched, self._stamps[block])
         with hidden.from_the_compiler():
             return kind.call(call, first_of_run, self._host)
 

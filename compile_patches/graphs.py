@@ -16,6 +16,7 @@ from .checked_graph import Graph, checked_once
 from .comparison import mismatch, tensors_in
 from .failures import cause_and_cure, compiler_failure, failure_in_running, is_request_to_dynamo
 from .forwards import Forward
+from .paging import MOST_COMPARISONS, Stamps, were_paged
 from .saved_arguments import SavedArguments
 
 Shapes = tuple[torch.Size, ...]
@@ -63,7 +64,7 @@ class Observer:
         """Once a run for each kind that runs uncompiled."""
 
     def rehearsal(self) -> contextlib.AbstractContextManager[object]:
-        """Called before a compiled call. An eager call that stands beside it runs in the context."""
+        """Called before a compiled call. A repeat of that call runs in the context."""
         return contextlib.nullcontext()
 
 
@@ -72,20 +73,13 @@ class BlockCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     patched: bool  # Another node's code runs inside. It may keep state, so only the graphs are run twice.
-    settles: bool  # Its first call may differ from later ones, and so cannot be the one that is compared.
+    stamps: Stamps
 
     def eagerly(self) -> Any:
         return self.forward(*self.args, **self.kwargs)
 
-    def again(self, saved: SavedArguments | None) -> "BlockCall":
-        return self if saved is None else BlockCall(self.forward, *saved.restored(), self.patched, self.settles)
-
-    def settled(self, observer: Observer) -> "BlockCall":
-        saved = SavedArguments(self.args, self.kwargs)
-        with observer.rehearsal():
-            self.again(saved).eagerly()
-        saved.restored()
-        return self._replace(settles=False)
+    def again(self, saved: SavedArguments | None, last_use: bool = True) -> "BlockCall":
+        return self if saved is None else BlockCall(self.forward, *saved.restored(last_use), self.patched, self.stamps)
 
     def shapes(self) -> Shapes:
         return tuple(x.shape for x in tensors_in([self.args, list(self.kwargs.values())]))
@@ -100,9 +94,31 @@ def _unbound(forward: Forward) -> tuple[Forward, tuple[Any, ...]]:
     return (forward.__func__, (forward.__self__,)) if isinstance(forward, types.MethodType) else (forward, ())
 
 
+class _RunningBlock(NamedTuple):
+    kind: "BlockKind"
+    call: BlockCall
+    observer: Observer
+
+    def stamps(self) -> list[object]:
+        return self.call.stamps()
+
+    def rehearsal(self) -> contextlib.AbstractContextManager[object]:
+        return self.observer.rehearsal()
+
+    def failed_check(self, difference: str) -> None:
+        self.observer.report.check_failed = True
+        self.kind.give_up(f"its compiled result {difference}; a newer torch may cure that")
+
+    def gives_up_after(self, error: Exception) -> bool:
+        if self.observer.cache.rebuild_after(error):
+            return False
+        self.kind.give_up(failure_in_running(error))
+        return True
+
+
 class _PerThread(threading.local):
     compile_graph: Callable[[torch.fx.GraphModule, list[Any]], Graph]
-    observer: Observer
+    block: _RunningBlock
 
     @contextlib.contextmanager
     def holding(self, **values: object) -> Iterator[None]:
@@ -156,20 +172,17 @@ class BlockKind:
             fullgraph=options.fullgraph,
         )
 
-    def call(self, call: BlockCall, first_of_run: bool, observer: Observer, new_graph: bool = False) -> Any:
+    def call(self, call: BlockCall, first_of_run: bool, observer: Observer) -> Any:
         if cause := self._fallback:
             output = call.eagerly()
         else:
             shapes = call.shapes()
-            will_check = new_graph or self._unchecked or shapes not in self._shapes_seen
-            may_compile = will_check or first_of_run
+            may_compile = first_of_run or self._unchecked or shapes not in self._shapes_seen
             try:
                 with observer.irregular() if may_compile else contextlib.nullcontext():
-                    if will_check and call.settles and not call.patched:
-                        call = call.settled(observer)
                     output, cause = self._try_compiled(call, shapes, may_compile, observer)
             except _UnforeseenGraph:
-                return self.call(call, first_of_run, observer, new_graph=True)
+                return self.call(call, True, observer)
         if cause is None:
             observer.report.compiled_calls += 1
         else:
@@ -178,11 +191,17 @@ class BlockKind:
         return output
 
     def _try_compiled(
-        self, call: BlockCall, shapes: Shapes, may_compile: bool, observer: Observer
+        self,
+        call: BlockCall,
+        shapes: Shapes,
+        may_compile: bool,
+        observer: Observer,
+        comparisons_left: int = MOST_COMPARISONS,
     ) -> tuple[Any, str | None]:
         """A sound output, and the reason to stop compiling if there is one."""
         kept = SavedArguments(call.args, call.kwargs) if may_compile else None
-        rehearsal = observer.rehearsal() if may_compile else contextlib.nullcontext()
+        rehearsals = [observer.rehearsal() for _ in range(2 if may_compile else 0)]
+        stamps = call.stamps() if may_compile else []
         try:
             output = self._run_compiled(call, shapes, may_compile, observer)
         except Exception as error:
@@ -195,70 +214,64 @@ class BlockKind:
             output = call.again(kept).eagerly()
             return output, cause or failure_in_running(error)
         self._shapes_seen[shapes] = None
-        if self._unchecked and kept is not None and not call.patched:
-            drew = kept.generators.drawn_from()
-            with rehearsal:
-                expected = call.again(kept).eagerly()
-            self._unchecked = False
-            if drew and kept.generators.drawn_from():  # Only the second draw is surely not the compiler's own.
-                return expected, RANDOM
-            if difference := mismatch(output, expected):
-                self._failed_check(observer, difference)
-                output = expected
-        return output, self._fallback
+        if not self._unchecked or kept is None or call.patched:
+            return output, self._fallback
+        drew, may_repeat = kept.generators.drawn_from(), bool(stamps) and comparisons_left > 1
+        with rehearsals.pop():
+            expected = call.again(kept, last_use=not may_repeat).eagerly()
+        if drew and kept.generators.drawn_from():  # Only the second draw is surely not the compiler's own.
+            return expected, RANDOM
+        difference = mismatch(output, expected)
+        if difference and may_repeat and were_paged(stamps, call.stamps()):
+            kept.rewind()
+            del output, expected, kept
+            with rehearsals.pop():
+                return self._try_compiled(call, shapes, True, observer, comparisons_left - 1)
+        self._unchecked = False
+        if difference:
+            _RunningBlock(self, call, observer).failed_check(difference)
+        return expected if difference else output, self._fallback
 
-    def _failed_check(self, observer: Observer, difference: str) -> None:
-        observer.report.check_failed = True
-        self._fallback = f"its compiled result {difference}; a newer torch may cure that"
-
-    def _failed_run(self, observer: Observer, error: Exception) -> None:
-        observer.cache.rebuild_after(error)
-        self._fallback = failure_in_running(error)
+    def give_up(self, cause: str) -> None:
+        self._fallback = cause
 
     def _run_compiled(self, call: BlockCall, shapes: Shapes, may_compile: bool, observer: Observer) -> Any:
         report, started, new_graphs = observer.report, time.perf_counter(), 0
-        prepared = may_compile and (call.patched or not call.settles)
 
         def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Graph:
             nonlocal new_graphs
             # After a graph break the inputs may have changed already. Such a graph is compared at the next call.
-            if not prepared and _tracing_from_the_start(self._code):
+            if not may_compile and _tracing_from_the_start(self._code):
                 raise _UnforeseenGraph
             if not new_graphs:
                 report.reasons.append(self._reason(shapes))
                 observer.compiling(self, report.reasons[-1])
             new_graphs += 1
             self._unchecked |= not call.patched
-            return self._around_a_patch(graph, inputs, call.settles) if call.patched else _by_inductor(graph, inputs)
+            return self._around_a_patch(graph, inputs) if call.patched else _by_inductor(graph, inputs)
 
+        block = _RunningBlock(self, call, observer)
         try:
-            with _caller.holding(compile_graph=compile_graph, observer=observer), config.applied(config.RAISING):
+            with _caller.holding(compile_graph=compile_graph, block=block), config.applied(config.RAISING):
                 return self._compiled(*_unbound(call.forward), *call.args, **call.kwargs)
         finally:
             if new_graphs:
                 report.graphs += new_graphs
                 report.seconds += time.perf_counter() - started
 
-    def _around_a_patch(self, graph: torch.fx.GraphModule, inputs: list[Any], settles: bool) -> Graph:
+    def _around_a_patch(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Graph:
         try:
             compiled = _by_inductor(graph, inputs)
         except Exception as error:
             if _tracing_from_the_start(self._code) or is_request_to_dynamo(error):
                 raise
             # After a graph break the patch may have run already, so this call is finished and not begun again.
-            if _caller.observer.cache.rebuild_after(error):
-                return self._around_a_patch(graph, inputs, settles)
+            if _caller.block.observer.cache.rebuild_after(error):
+                return self._around_a_patch(graph, inputs)
             self._fallback = cause_and_cure(error)
             return graph.forward
-        # The graph outlives this run, so it asks for the observer of the call that first runs it.
-        return checked_once(
-            compiled,
-            graph.forward,
-            settles,
-            lambda: _caller.observer.rehearsal(),
-            lambda difference: self._failed_check(_caller.observer, difference),
-            lambda error: self._failed_run(_caller.observer, error),
-        )
+        # The graph outlives this run, so it asks for the call that first runs it.
+        return checked_once(compiled, graph.forward, lambda: _caller.block)
 
     def _reason(self, shapes: Shapes) -> str:
         if not self._shapes_seen:

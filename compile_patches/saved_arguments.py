@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .comparison import tensors_in
+from .comparison import tensors_in, write_back
 from .generator_states import GeneratorStates
 
 
@@ -17,17 +17,27 @@ class SavedArguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._contents: dict[int, tuple[Any, Any]] = {}
+        self._originals = list(tensors_in([args, list(kwargs.values())]))
         self._args, self._kwargs = self._save(args), {name: self._save(value) for name, value in kwargs.items()}
-        self.generators = GeneratorStates(tensors_in([args, list(kwargs.values())]))
+        self.generators = GeneratorStates(self._originals)
 
-    def restored(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The copies serve one call."""
+    def restored(self, last_use: bool = True) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self._restore_state()
+        if last_use:
+            return self._args, self._kwargs
+        return _cloned(self._args), {name: _cloned(value) for name, value in self._kwargs.items()}
+
+    def rewind(self) -> None:
+        """Restores the caller's own tensors. A copy may have other strides, and so would get another graph."""
+        self._restore_state()
+        write_back(self._originals, tensors_in([self._args, list(self._kwargs.values())]))
+
+    def _restore_state(self) -> None:
         self.generators.restore()
         for container, before in self._contents.values():
             if _identities(container) != _identities(before):  # Another thread may be reading the others.
                 container.clear()
                 (container.update if type(container) is dict else container.extend)(before)
-        return self._args, self._kwargs
 
     def _save(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -44,6 +54,12 @@ class SavedArguments:
             self._contents[id(value)] = value, value.copy()
         for item in value.values() if type(value) is dict else value:
             self._note(item)
+
+
+def _cloned(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone()
+    return type(value)(map(_cloned, value)) if type(value) in (list, tuple) else value
 
 
 def _identities(container: dict[Any, Any] | list[Any]) -> list[tuple[Any, int]]:

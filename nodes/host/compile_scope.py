@@ -27,11 +27,12 @@ from ...compile_patches.config import mode_refusal
 from ...compile_patches.forwards import Forward, with_replaced_methods
 from ...compile_patches.graphs import BlockKind, CompileOptions, CompileReport
 from ...compile_patches.opaque_layers import NORMS
-from . import allocation_recorder, notices, rope, weight_paging
+from ...compile_patches.paging import Stamps
+from . import allocation_recorder, notices, paged_loras, rope, weight_paging
 from .attention_scope import KEY as ATTENTION_KEY
 from .guard_scope import GuardScope
 from .hook import OVERRIDE, Override
-from .resident_weights import FP8_DTYPES, Shortcuts, patched_by_pager
+from .resident_weights import FP8_DTYPES, Shortcuts
 from .scope import ModelArguments, Options, patched_clone
 
 KEY = "sagepatch.compile"
@@ -111,9 +112,8 @@ class ComfyHost(Host):
             or weight.dtype not in (self._norm_dtypes if isinstance(layer, NORMS) else PLAIN_DTYPES)
         )
 
-    def settles(self, layer: nn.Module) -> bool:
-        """Dynamic VRAM applies a LoRA exactly at the first call, and rounded to the weight's dtype from then on."""
-        return any(patched_by_pager(layer))
+    def stamps_of(self, layers: list[nn.Module]) -> Stamps:
+        return paged_loras.stamps_of(layers)
 
     def forward_of(self, layer: nn.Module) -> Forward:
         return self._shortcuts.through(layer)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...attention.backends.base import on_device_of
 from ...compile_patches.forwards import Forward
-from . import allocation_recorder, weight_paging
+from . import allocation_recorder, paged_loras, weight_paging
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -27,7 +27,7 @@ class Shortcuts:
     def through(self, layer: Any) -> Forward:
         if not _is_the_hosts_plain_linear(layer):
             return layer.forward
-        sort = (layer.weight.dtype, hasattr(layer, "_v"), *patched_by_pager(layer))
+        sort = (layer.weight.dtype, hasattr(layer, "_v"), *paged_loras.patchers_of(layer))
         return functools.partial(self._linear, layer, layer.forward, sort)
 
     def _linear(self, layer: Any, own_forward: Forward, sort: object, x: Tensor) -> Tensor:
@@ -47,11 +47,6 @@ class Shortcuts:
             expected = own_forward(x)
             self._agrees[sort] = _same_bits(out, expected)
             return out if self._agrees[sort] else expected
-
-
-def patched_by_pager(layer: nn.Module) -> list[bool]:
-    """Does dynamic VRAM apply a LoRA to its weight, and to its bias?"""
-    return [getattr(layer, f"{name}_lowvram_function", None) is not None for name in ("weight", "bias")]
 
 
 def _is_the_hosts_plain_linear(layer: Any) -> bool:

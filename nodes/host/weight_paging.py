@@ -9,6 +9,7 @@ import comfy.ops
 import torch
 
 from ...compile_patches.held import held_attribute
+from . import paged_loras
 
 # The last is in newer ComfyUI only. Each takes the layer first.
 FETCHERS = ("cast_bias_weight", "uncast_bias_weight", "linear_input_act")
@@ -17,12 +18,14 @@ _held = {name: held_attribute(comfy.ops, name) for name in FETCHERS if hasattr(c
 
 @functools.cache  # Graphs are guarded on the very function.
 def _untraced(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    outside_graph = torch.compiler.disable(function)
+    eager = paged_loras.repeatable(function) if name == "cast_bias_weight" else function
+    outside_graph = torch.compiler.disable(eager)
     activations = getattr(comfy.ops, "INPUT_ACT_EAGER", {}) if name == "linear_input_act" else {}
 
     def fetch(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # A layer that is hidden from the compiler has a `forward` of its own.
-        if not (torch.compiler.is_dynamo_compiling() and "forward" in layer.__dict__):
+        if not torch.compiler.is_dynamo_compiling():
+            return eager(layer, *args, **kwargs)
+        if "forward" not in layer.__dict__:  # A layer that is hidden from the compiler has one of its own.
             return function(layer, *args, **kwargs)
         if activations and len(args) == 2 and not kwargs and args[1] in activations:  # Unfused, it needs no break.
             return layer(activations[args[1]](args[0]))

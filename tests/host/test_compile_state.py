@@ -8,6 +8,7 @@ import pytest
 import torch
 from comfy_extras.nodes_easycache import EasyCacheNode
 
+from sagepatch.compile_patches.cache import CompileCache
 from support.host import Fixture, compiled, patched, ran_compiled, with_override
 
 TOLERANCE = 1e-4
@@ -105,6 +106,14 @@ def test_an_error_after_a_patch_has_run(wan, graphs, failing, words):
     sampled = wan.sample(compiled(edited))
     assert len(calls) == 12 and words in sampled.log and "ZeroDivisionError" in sampled.log
     assert sampled.error_against(wan.sample(edited)) < TOLERANCE
+
+
+def test_a_damaged_cache_under_a_patch_costs_one_call(wan, graphs, monkeypatch):
+    rebuilt = []
+    monkeypatch.setattr(CompileCache, "rebuild_after", lambda cache, error: rebuilt.append(error) or len(rebuilt) == 1)
+    graphs.backend = lambda graph: lambda *inputs: graph(*inputs) if rebuilt else 1 / 0
+    sampled = wan.sample(compiled(with_override(wan.model, lambda attention, *a, **k: attention(*a, **k))))
+    assert rebuilt and ran_compiled(sampled) and sampled.error_against(wan.sample()) < TOLERANCE
 
 
 @pytest.mark.parametrize("strength", [0.5, 0.01])

@@ -1,0 +1,167 @@
+"""Dynamic VRAM applies a LoRA as it fetches a weight, so two calls of a block may differ.
+
+A new graph's check must neither take that for a fault nor miss a real one. ComfyUI's own code patches and rounds the
+weights here. Only the pages are a stand-in, since they need a GPU.
+"""
+
+import collections
+import itertools
+import math
+
+import comfy.memory_management
+import comfy.ops
+import pytest
+import torch
+from comfy.model_patcher import LowVramPatch
+
+from support.host import Fixture, compiled, patched, ran_compiled, with_override
+
+TOLERANCE = 1e-4
+
+
+class Pager:
+    """Gives the linear layers of some blocks a LoRA. `fits` gets how often a layer has been fetched."""
+
+    def __init__(self, monkeypatch, blocks, strength=0.5, fits=lambda number: True, prefetches=False):
+        self.fits, self.fetches, self._own_fetch = fits, collections.Counter(), comfy.ops.cast_bias_weight
+        self.layers = [m for block in blocks for m in block.modules() if isinstance(m, torch.nn.Linear)]
+        for layer in self.layers:
+            patch = (strength, (torch.randn(layer.weight.shape) * layer.weight.float().std(),), 1.0, None, None)
+            layer.weight_lowvram_function = LowVramPatch("weight", {"weight": [patch]})
+            layer._v, layer.seed_key, layer.comfy_cast_weights = object(), "weight", True
+        self.unload()
+        monkeypatch.setattr(comfy.ops, "cast_bias_weight", self._fetch)
+        monkeypatch.setattr(comfy.ops, "uncast_bias_weight", lambda *_: None)
+        for block in blocks if prefetches else ():
+            block.register_forward_pre_hook(self._prefetch)
+
+    def unload(self):
+        self.fetches.clear()
+        for layer in self.layers:
+            layer._v_signature = None
+
+    def _prefetch(self, *_):
+        for layer in self.layers:
+            self._page_in(layer)
+
+    def _page_in(self, layer):
+        self.fetches[layer] += 1
+        signature = object() if self.fits(self.fetches[layer]) else None
+        geometry = comfy.memory_management.tensors_to_geometries(own := [layer.weight, layer.bias])
+        pages = layer.weight.new_empty(comfy.memory_management.vram_aligned_size(geometry), dtype=torch.uint8)
+        for place, tensor in zip(comfy.memory_management.interpret_gathered_like(geometry, pages), own, strict=True):
+            if tensor is not None:
+                place.copy_(tensor)
+        layer._prefetch = {
+            "signature": signature,
+            "resident": bool(signature and layer._v_signature),
+            "xfer_dest": pages,
+            "cast_geometry": geometry,
+            "needs_cast": False,
+        }
+
+    def _fetch(self, layer, x=None, *args, **kwargs):
+        if not hasattr(layer, "weight_lowvram_function"):
+            return self._own_fetch(layer, x, *args, **kwargs)
+        if not (prefetched := hasattr(layer, "_prefetch")):
+            self._page_in(layer)
+        weights = comfy.ops.resolve_cast_module_with_vbar(layer, x.dtype, x.device, x.dtype, None, False)
+        if not prefetched:
+            del layer._prefetch
+        return *weights, None
+
+
+@pytest.fixture
+def flux():
+    """Two bits of mantissa, so that rounding moves a block by more than the check allows."""
+    fixture = Fixture("flux", torch.float8_e5m2)
+    fixture.model.set_model_compute_dtype(torch.float32)
+    return fixture
+
+
+@pytest.fixture(params=["alone", "under another override"])
+def edited(request):
+    return lambda model: model if request.param == "alone" else with_override(model, lambda run, *a, **k: run(*a, **k))
+
+
+def first_block(flux):
+    return flux.model.model.diffusion_model.double_blocks[:1]
+
+
+def loaded(flux, pager):
+    """Stock's latent once the weights are on the card. They are then unloaded."""
+    first, expected = flux.sample(), flux.sample()
+    assert first.error_against(expected) > 3 * TOLERANCE
+    pager.unload()
+    return expected
+
+
+def test_rounding_is_no_fault_and_costs_calls_only_with_a_new_graph(flux, edited, graphs, monkeypatch):
+    pager = Pager(monkeypatch, first_block(flux))
+    expected, both = loaded(flux, pager), compiled(patched(edited(flux.model), "native"), shapes="dynamic")
+    sampled = flux.sample(both)
+    assert ran_compiled(sampled) and sampled.error_against(expected) < TOLERANCE
+    assert sampled.attention["calls"] == {"native": 8}
+    pager.unload()
+    assert ran_compiled(flux.sample(both, text=(30, flux.architecture.text[1]))) and set(pager.fetches.values()) == {2}
+
+
+@pytest.mark.parametrize("calls_that_fit", [range(2, 99), range(3, 99), range(3), [2]], ids=str)
+def test_weights_that_come_and_go_during_the_check(flux, edited, graphs, monkeypatch, calls_that_fit):
+    Pager(monkeypatch, first_block(flux), fits=calls_that_fit.__contains__)
+    assert ran_compiled(flux.sample(compiled(edited(flux.model))))
+
+
+def test_a_new_graph_after_a_graph_break(flux, graphs, monkeypatch):
+    pager = Pager(monkeypatch, first_block(flux))
+    expected = loaded(flux, pager)
+    first_block(flux)[0].img_norm1.register_forward_hook(torch.compiler.disable(lambda _, __, out: out))
+    flux.sample(compiled(flux.model))
+    pager.unload()
+    sampled = flux.sample(compiled(patched(flux.model, "native")))
+    assert sampled.compile["graphs"] and ran_compiled(sampled) and sampled.error_against(expected) < TOLERANCE
+
+
+@pytest.mark.parametrize(("wrong_calls", "resident"), [(1, True), (math.inf, True), (math.inf, False)])
+def test_a_miscompiled_graph_is_still_caught(flux, edited, graphs, monkeypatch, wrong_calls, resident):
+    def backend(graph):
+        calls = itertools.count()
+
+        def run(*inputs):
+            factor = 1.1 if next(calls) < wrong_calls else 1
+            return [x.mul_(factor) for x in graph(*inputs)]
+
+        return run
+
+    expected = loaded(flux, Pager(monkeypatch, first_block(flux)))
+    if resident:
+        flux.sample()
+    graphs.backend = backend
+    sampled = flux.sample(compiled(edited(flux.model)))
+    assert "DoubleStreamBlock" in sampled.compile["fallbacks"] and sampled.error_against(expected) < TOLERANCE
+
+
+def test_the_graph_that_differed_is_the_one_checked_again(graphs, monkeypatch):
+    """A copy of a strided input is dense, and would get a graph of its own."""
+    wan = Fixture("wan")
+    blocks = wan.model.model.diffusion_model.blocks
+    Pager(monkeypatch, blocks)
+
+    def strided(_, args, kwargs):
+        return args, {**kwargs, "context": kwargs["context"].repeat(1, 1, 2).chunk(2, dim=-1)[0]}
+
+    for block in blocks:
+        block.register_forward_pre_hook(strided, with_kwargs=True)
+    graphs.backend = lambda graph: graph if len(graphs) > 1 else lambda *inputs: [x * 1.5 for x in graph(*inputs)]
+    sampled = wan.sample(compiled(wan.model))
+    assert sampled.compile["check_failed"] and sampled.error_against(wan.sample()) < TOLERANCE
+
+
+@pytest.mark.parametrize("strength", [0.03, 0.3])
+def test_a_prefetched_block_gets_its_lora_once(edited, graphs, monkeypatch, strength):
+    """As LTX-2's blocks are. Where a weight does not fit, the host adds the LoRA to its buffer at every call."""
+    flux = Fixture("flux")
+    without = flux.sample()
+    Pager(monkeypatch, first_block(flux), strength, fits=lambda number: False, prefetches=True)
+    sampled, expected = flux.sample(compiled(edited(flux.model))), flux.sample()
+    assert ran_compiled(sampled) and sampled.error_against(expected) < TOLERANCE < without.error_against(expected) / 30
