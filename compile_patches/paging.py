@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 # One object for each weight that paging changes, replaced whenever that weight is paged in or out.
 Stamps = Callable[[], list[object]]
-MOST_COMPARISONS = 3  # The check's own allocations may push weights out, or make room for them.
+MOST_COMPARISONS = 5  # The check's own allocations may push weights out, or make room for them.
 
 
 def no_stamps() -> list[object]:

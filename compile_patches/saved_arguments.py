@@ -17,6 +17,7 @@ class SavedArguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._contents: dict[int, tuple[Any, Any]] = {}
+        self._lists: list[tuple[list[Any], list[Any]]] = []
         self._originals = list(tensors_in([args, list(kwargs.values())]))
         self._args, self._kwargs = self._save(args), {name: self._save(value) for name, value in kwargs.items()}
         self.generators = GeneratorStates(self._originals)
@@ -30,6 +31,8 @@ class SavedArguments:
     def rewind(self) -> None:
         """Restores the caller's own tensors. A copy may have other strides, and so would get another graph."""
         self._restore_state()
+        for own, before in self._lists:
+            own[:] = before
         write_back(self._originals, tensors_in([self._args, list(self._kwargs.values())]))
 
     def _restore_state(self) -> None:
@@ -42,6 +45,8 @@ class SavedArguments:
     def _save(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return value.clone()
+        if type(value) is list:
+            self._lists.append((value, value.copy()))
         if type(value) in (list, tuple):
             return type(value)(map(self._save, value))
         self._note(value)

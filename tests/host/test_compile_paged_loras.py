@@ -106,7 +106,7 @@ def test_rounding_is_no_fault_and_costs_calls_only_with_a_new_graph(flux, edited
     assert ran_compiled(flux.sample(both, text=(30, flux.architecture.text[1]))) and set(pager.fetches.values()) == {2}
 
 
-@pytest.mark.parametrize("calls_that_fit", [range(2, 99), range(3, 99), range(3), [2]], ids=str)
+@pytest.mark.parametrize("calls_that_fit", [range(2, 99), range(3, 99), range(3), [1, 2, 3, 5, 6, 7, 8]], ids=str)
 def test_weights_that_come_and_go_during_the_check(flux, edited, graphs, monkeypatch, calls_that_fit):
     Pager(monkeypatch, first_block(flux), fits=calls_that_fit.__contains__)
     assert ran_compiled(flux.sample(compiled(edited(flux.model))))

@@ -1,0 +1,19 @@
+import torch
+
+from sagepatch.compile_patches.saved_arguments import SavedArguments
+
+
+def block(streams):
+    streams[0] = streams[0].add_(1) * 2
+    streams.append(streams[0])
+
+
+def test_the_caller_sees_one_call_after_a_repeat_and_none_after_a_rewind():
+    first = torch.ones(1)
+    streams = [first]
+    saved = SavedArguments((streams,), {})
+    block(streams)
+    block(*saved.restored(last_use=False)[0])
+    assert [x.item() for x in streams] == [4, 4]
+    saved.rewind()
+    assert len(streams) == 1 and streams[0] is first and first.item() == 1
