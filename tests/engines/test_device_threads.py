@@ -24,7 +24,7 @@ def test_each_device_gets_the_kernel_that_is_fastest_on_it(plant, only_native, f
     cards, thread, served = [torch.device("cpu", 0), torch.device("cpu", 1)], threading.local(), set()
     monkeypatch.setattr(comfy.model_management, "get_all_torch_devices", lambda exclude_current: cards)
     monkeypatch.setattr(comfy.model_management, "set_torch_device", lambda device: setattr(thread, "card", device))
-    monkeypatch.setattr(Call, "device", property(lambda call: getattr(thread, "card", cards[0])))
+    monkeypatch.setattr(Call, "device", property(lambda call: getattr(thread, "card", cards[0]), lambda *_: None))
     monkeypatch.setattr(plan, "describe_device", str)
     slow_down_native(monkeypatch, 0.03)
 
