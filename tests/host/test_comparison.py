@@ -3,6 +3,7 @@
 import time
 
 import pytest
+import torch
 
 from sagepatch.nodes.host import comparison
 from sagepatch.nodes.host.timed_sampling import Sampling
@@ -33,5 +34,6 @@ def test_slow_first_steps_do_not_count(wan):
     text, latent = random_models.random_inputs(wan.architecture)
     settings = {"seed": 1, "steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
     sampling = Sampling(positive=text, negative=text, latent_image=latent, **settings)
-    cost_of_b = comparison.compare(wan.model, slow, sampling, None).text.splitlines()[1]
+    with torch.inference_mode():  # As the host runs a node.
+        cost_of_b = comparison.compare(wan.model, slow, sampling, None).text.splitlines()[1]
     assert float(cost_of_b.split()[1]) < 1500

@@ -26,7 +26,7 @@ class Pager:
         self.fits, self.fetches, self._own_fetch = fits, collections.Counter(), comfy.ops.cast_bias_weight
         self.layers = [m for block in blocks for m in block.modules() if isinstance(m, torch.nn.Linear)]
         for layer in self.layers:
-            patch = (strength, (torch.randn(layer.weight.shape) * layer.weight.float().std(),), 1.0, None, None)
+            patch = (strength, (torch.randn(layer.weight.shape) * layer.weight.float().std().item(),), 1.0, None, None)
             layer.weight_lowvram_function = LowVramPatch("weight", {"weight": [patch]})
             layer._v, layer.seed_key, layer.comfy_cast_weights = object(), "weight", True
         self.unload()
