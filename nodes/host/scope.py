@@ -12,6 +12,7 @@ from comfy.samplers import CFGGuider
 from torch import Tensor
 
 from . import notices
+from .pinned_conditioning import host_pins_memory, pinned
 
 Options = dict[str, Any]
 
@@ -61,6 +62,9 @@ def wrappers_for(key: str, new_scope: Callable[[], Scope], node: str | None = No
         options = dict(transformer_options)
         # Taken out, so that no compiled block meets an object that is new in every run.
         scope = options.pop(key, None) or new_scope()
+        if x.is_cuda and host_pins_memory():
+            c_concat, c_crossattn = pinned(c_concat), pinned(c_crossattn)
+            conditions = {name: pinned(condition) for name, condition in conditions.items()}
 
         def proceed() -> Tensor:
             # Models pop from the lists in `control`, and a call may be repeated.
