@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import comfy.model_management
 import pytest
 import torch
@@ -5,20 +7,34 @@ from comfy.patcher_extension import WrappersMP
 
 from sagepatch.nodes.host.pinned_conditioning import pinned
 from support.host import patched
+from support.tensors import DEVICE
 
 LONG_PROMPT = (512, 64)
 
 
-def out_of_pinned_memory(_):
-    raise torch.OutOfMemoryError
+@pytest.fixture
+def pinning(monkeypatch):
+    """Without a GPU nothing can be pinned, so ordinary memory stands in."""
+    empty_like = torch.empty_like
+    monkeypatch.setattr(torch, "empty_like", lambda x, pin_memory: empty_like(x, pin_memory=DEVICE.type == "cuda"))
 
 
-def test_large_tensors_are_pinned_and_all_else_is_passed_on(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda _: "pinned")
-    text, others = torch.zeros(512, 4096), [torch.zeros(768), torch.empty(2**25), torch.zeros(2**20, device="meta"), 7]
-    assert pinned(text) == "pinned" and pinned([text, None]) == ["pinned", None]
-    assert all(pinned(other) is other for other in others)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", out_of_pinned_memory)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool], ids=str)
+def test_a_large_tensor_is_copied_whole(pinning, dtype):
+    text = torch.randn(2, 512, 4096).relu().to(dtype)[1:]
+    copy, other = pinned([text, None])
+    assert copy.data_ptr() != text.data_ptr() and torch.equal(copy, text) and other is None
+
+
+def test_all_else_is_passed_on(pinning):
+    text = torch.zeros(512, 4096)
+    for other in (text[0], torch.empty(2**25), text[:, ::2], text.to("meta"), text.clone().requires_grad_(), 7):
+        assert pinned(other) is other
+
+
+def test_a_lack_of_pinned_memory_is_no_error(monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", Mock(side_effect=torch.OutOfMemoryError))
+    text = torch.zeros(512, 4096)
     assert pinned(text) is text
 
 
