@@ -32,5 +32,7 @@ def host_pins_memory() -> bool:
 
 
 def _needs_pinning(x: Any) -> bool:
-    plain = type(x) is Tensor and x.is_cpu and x.is_contiguous() and not x.requires_grad
-    return plain and FEWEST_BYTES < x.nbytes <= MOST_BYTES and not x.is_pinned()
+    if type(x) is not Tensor or not x.is_cpu or x.requires_grad:
+        return False
+    bytes_are_values = x.is_contiguous() and not x.is_conj() and not x.is_neg()
+    return bytes_are_values and FEWEST_BYTES < x.nbytes <= MOST_BYTES and not x.is_pinned()

@@ -28,7 +28,8 @@ def test_a_large_tensor_is_copied_whole(pinning, dtype):
 
 def test_all_else_is_passed_on(pinning):
     text = torch.zeros(512, 4096)
-    for other in (text[0], torch.empty(2**25), text[:, ::2], text.to("meta"), text.clone().requires_grad_(), 7):
+    views = (text[0], text[:, ::2], text.cfloat().conj(), text._neg_view())
+    for other in (*views, torch.empty(2**25), text.to("meta"), text.clone().requires_grad_(), 7):
         assert pinned(other) is other
 
 
