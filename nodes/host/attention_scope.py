@@ -76,9 +76,6 @@ class AttentionScope(Scope):
         try:
             with contextlib.ExitStack() as self._hooks:
                 yield
-            self._run.finish()
-            if self._run.exact_was_not_finite:
-                self._run.report.add_note(_dtype_failure(model))
             if not self._run.report.calls:
                 self._run.report.add_note(self._why_no_calls())
         except Exception as error:
@@ -108,6 +105,13 @@ class AttentionScope(Scope):
         if self._run.exact_was_not_finite and not output.isfinite().all():
             raise NonFiniteError(_dtype_failure(arguments.model))
         return output
+
+    def after_last_step(self, model: BaseModel, samples: Tensor) -> None:
+        self._run.finish()
+        if self._run.exact_was_not_finite:
+            if isinstance(samples, Tensor) and not samples.isfinite().all():
+                raise NonFiniteError(_dtype_failure(model))
+            self._run.report.add_note(_dtype_failure(model))
 
     def _meet(self, model: nn.Module) -> None:
         if model not in self._takes_image_keys:

@@ -37,6 +37,9 @@ class Scope:
     def around_model_call(self, arguments: ModelArguments, proceed: Callable[[], Tensor]) -> Tensor:
         raise NotImplementedError
 
+    def after_last_step(self, model: BaseModel, samples: Tensor) -> None:
+        """Still inside `around_run`."""
+
 
 def wrappers_for(key: str, new_scope: Callable[[], Scope], node: str | None = None) -> dict[str, Callable[..., Any]]:
     """`node` shows the scope's reports. They come from here, since a cached node does not run again."""
@@ -46,8 +49,11 @@ def wrappers_for(key: str, new_scope: Callable[[], Scope], node: str | None = No
         scope = new_scope()
         # The guider's options are a copy made for this run, and reach every device's thread.
         guider.model_options["transformer_options"][key] = scope
-        with notices.speaking_for(_kind(key), node), scope.around_run(guider.model_patcher.model):
-            return executor(*args, **kwargs)
+        model = guider.model_patcher.model
+        with notices.speaking_for(_kind(key), node), scope.around_run(model):
+            samples = executor(*args, **kwargs)
+            scope.after_last_step(model, samples)
+            return samples
 
     def apply_model(
         executor: WrapperExecutor,

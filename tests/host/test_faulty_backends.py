@@ -7,6 +7,7 @@ from comfy_extras.nodes_easycache import EasyCacheNode
 from comfy_extras.nodes_flux import FluxKVCache
 
 from sagepatch.attention import NonFiniteError, crashes, selection
+from sagepatch.attention.alarms import Alarms
 from sagepatch.attention.run import current_model_call
 from sagepatch.nodes.host import attention_scope
 from support import planted as faults
@@ -122,6 +123,15 @@ def test_when_exact_attention_fails_too_the_dtype_is_blamed(small, plant, backen
     with listening() as records, pytest.raises(NonFiniteError, match=r"dtype \(float16\) .* not attention.* bf16"):
         wan.sample(patched(overflowing, backend), steps=3)
     assert "Redone" not in records[-1].getMessage()
+
+
+def test_a_flag_that_is_read_only_after_the_last_step_still_stops_the_run(small, monkeypatch):
+    """Python can be steps ahead of the GPU, and does not wait for the flags of torch's own kernels."""
+    wan, steps, any_set = small("wan", torch.float16), [], Alarms.any_set
+    monkeypatch.setattr(Alarms, "any_set", lambda alarms: len(steps) == 2 and any_set(alarms))
+    overflowing = with_override(wan.model, lambda run, q, k, v, **kwargs: run(q, k, v * 1e3 * 1e3, **kwargs))
+    with pytest.raises(NonFiniteError, match="not attention"):
+        wan.sample(patched(overflowing, "native"), callback=lambda *step: steps.append(step))
 
 
 def test_one_off_work_pauses_the_hosts_allocation_recorder(wan, plant, graphs, monkeypatch):
