@@ -10,14 +10,16 @@ from sagepatch.attention.kernels.reference import reference_attention
 from support.tensors import DEVICE, OWN, bound, error, qkv, with_a_sink
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("fp8", [False, True])]
+ADA = (8, 9)
 
 
 def results(fp8, q, k, v, mask=None, scale=None, alarm=None):
-    """From every kernel that this card is offered."""
-    if fp8 and torch.cuda.get_device_capability() < (8, 9):
+    """From every kernel that this card is offered, and from those of an RTX 40."""
+    capability = torch.cuda.get_device_capability()
+    if fp8 and capability < ADA:
         pytest.skip("needs FP8")
     call = Call(q, k, v, mask, q.shape[3] ** -0.5 if scale is None else scale, alarm=alarm)
-    for tiles in launch.tiles_for(call, torch.cuda.get_device_capability(), fp8):
+    for tiles in dict.fromkeys(launch.tiles_for(call, capability, fp8) + launch.tiles_for(call, ADA, fp8)):
         yield launch.quantised_attention(call, fp8, tiles)[0]
 
 

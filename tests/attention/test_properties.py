@@ -2,11 +2,25 @@
 
 import pytest
 
+from sagepatch.attention.kernels import launch
+from sagepatch.attention.kernels.tiles import portable_tiles
 from support.random_calls import check_random_call
-from support.tensors import present_backends
+from support.tensors import OWN, present_backends
 
 
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize("backend", present_backends())
 def test_random_calls(backend, seed):
+    check_random_call(backend, seed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("backend", [name for name in OWN if name in present_backends()])
+def test_random_calls_with_the_tiles_of_an_rtx_40(fresh_cache, monkeypatch, backend, seed):
+    def one_in_turn(call, capability, fp8):
+        offered = portable_tiles((8, 9), call.head_dim, fp8, launch.TRITON)
+        return (offered[seed % len(offered)],)
+
+    monkeypatch.setattr(launch, "tiles_for", one_in_turn)
     check_random_call(backend, seed)
