@@ -83,6 +83,15 @@ def test_the_benchmark_of_a_first_prompt(tmp_path, capsys):
     assert 0 < row["first_step_seconds"] < row["prompt_seconds"]
 
 
+def test_the_benchmark_of_a_step(tmp_path, capsys):
+    options = ["--models", "small-flux", "--rows", "native", "attention-zeroed", "--steps", "2", "--rounds", "1"]
+    assert main(["bench", "--table", "steps", *options, "--json", str(tmp_path / "steps.json")]) == 0
+    assert "native 8" in capsys.readouterr().out
+    stock, native, zeroed = json.loads((tmp_path / "steps.json").read_text())["steps"][0]["rows"].values()
+    assert stock["error"] == 0 and native["error"] < 0.015 < zeroed["error"]
+    assert native["speed_up"] == stock["step_ms"] / native["step_ms"]
+
+
 @pytest.mark.gpu
 def test_defaults_under_dynamic_vram_and_the_same_bits_after_a_restart(tmp_path):
     workflow = lambda *patches: sampling_workflow("demo-wan", patches, steps=3)  # noqa: E731
