@@ -44,7 +44,8 @@ def _largest_value(fp8: bool, tiles: Tiles) -> float:
     """What a tile of V is scaled to. An fp16 accumulator must hold that times an FP8 probability for each key."""
     if not fp8:
         return 1.0
-    return FP8_MAX if not tiles.half_accumulator else 2.25 * 64 / tiles.keys
+    # A power of two below FP8's largest, so that V is rounded as finely as in the full range.
+    return FP8_MAX / (4 * tiles.keys) if tiles.half_accumulator else FP8_MAX
 
 
 def pack_keys_and_values(call: Call, fp8: bool, shape: Tiles) -> Packed:

@@ -31,6 +31,18 @@ def test_every_tile_configuration(fp8, tiles, causal):
     assert error(out, q, k, v, causal=causal) < bound(OWN[fp8])
 
 
+def test_an_fp16_accumulator_costs_nothing_on_values_that_are_all_near_the_largest():
+    if DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8")
+    q, k, v = qkv(200, 256, dim=128)
+    q, v = q * 100, v / 100 + 1
+    wide, _, narrow = (
+        error(launch.quantised_attention(Call(q, k, v, None, 128**-0.5), True, tiles)[0], q, k, v)
+        for tiles in portable_tiles((8, 9), 128, True, (3, 6))
+    )
+    assert narrow < 1.05 * wide
+
+
 @own
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 2000), (torch.bfloat16, 1e30), (torch.bfloat16, 1e-20)])
 def test_values_of_any_size_under_flat_attention(backend, dtype, size):
