@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from comfy import supported_models
+from comfy import model_base, supported_models
 from comfy.ldm.modules.attention import attention_pytorch
 
 from sagepatch.attention import BackendUnavailableError, BadInputError, selection
@@ -115,7 +115,8 @@ del CHROMA["guidance_embed"]
         ("TripoSplat", {}, "blocks.0"),
     ],
 )
-def test_block_0_is_the_first_with_the_models_own_attention(family, config, first):
+def test_block_0_is_the_first_with_the_models_own_attention(monkeypatch, family, config, first):
+    monkeypatch.setattr(model_base, "model_sampling", lambda *_: None)  # Cascade's takes 30 s on meta tensors.
     kind = getattr(supported_models, family)
     described = kind({**config, **kind.unet_config})
     described.set_inference_dtype(torch.float32, None)
