@@ -54,4 +54,6 @@ def _fetch(target: Path, python: str) -> Path:
                     path.write_bytes(source.read())
         shutil.rmtree(target, ignore_errors=True)
         unpacked.rename(target)
+    # As pip does. Under PYTHONDONTWRITEBYTECODE each start would otherwise take 2 s longer.
+    subprocess.call([python, "-m", "compileall", "-qq", str(target)])
     return target

@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import shutil
@@ -22,6 +23,10 @@ runpy.run_path(str(TESTS.parent / "__init__.py"))["_import"]("attention")
 
 from sagepatch.attention import selection  # noqa: E402
 from sagepatch.attention.backends import BACKENDS  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all of torch and ComfyUI.
 
 
 def pytest_runtest_setup(item):
