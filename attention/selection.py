@@ -157,7 +157,7 @@ def _fastest(
         return candidate == last_resort(call) or _verdict(candidate, call) is None
 
     candidates = [Candidate(backend, variant) for backend in backends for variant in backend.variants(call)]
-    times = plan.milliseconds(candidates, call, request, admit, report)
+    times = plan.milliseconds(_worth_timing(candidates, call), call, request, admit, report)
     started = time.perf_counter()
     ranked = plan.by_speed(candidates, times, call)
     first = next(filter(admit, ranked), None)
@@ -167,6 +167,16 @@ def _fastest(
         if verdict := _verdicts.get((candidate, call.device, call.features)):
             passed_over[candidate.name] = verdict
     return None if first is None else Route(first, call.label, passed_over, times, native)
+
+
+def _worth_timing(candidates: list[Candidate], call: Call) -> list[Candidate]:
+    """Where flash is offered, SDPA only repeats a named kernel, and its time would not hold after a restart.
+
+    On Hopper it is cuDNN, or flash at half the speed if ComfyUI's own attention ran first in the process.
+    """
+    if Candidate(NATIVE, "flash") not in candidates:
+        return candidates
+    return [candidate for candidate in candidates if candidate != last_resort(call)]
 
 
 def _verdict(candidate: Candidate, call: Call) -> str | None:

@@ -2,12 +2,13 @@
 
 import json
 import os
+import time
 
 import pytest
 import torch
 
 from sagepatch.attention import attend, plan, recording, selection
-from sagepatch.attention.backends import BACKENDS, triton_kernels
+from sagepatch.attention.backends import BACKENDS, NATIVE, triton_kernels
 from sagepatch.attention.backends.base import Candidate
 from sagepatch.attention.call import Call
 from support.planted import Planted, out_of_memory, raising, slow_down_native
@@ -49,6 +50,17 @@ def test_the_speed_up_is_reported(field):
 def test_a_near_tie_goes_to_the_more_exact(exact_ms, winner):
     candidates = [Candidate(Planted(grade, grade=grade), "") for grade in ("balanced", "exact")]
     assert plan.by_speed(candidates, {"balanced": 1.0, "exact": exact_ms}, Call(*qkv(), None, 1.0))[0].name == winner
+
+
+@pytest.mark.parametrize(("named", "winner"), [(("cudnn", "flash"), "cudnn"), (("cudnn",), "default")])
+def test_sdpa_competes_only_where_it_may_be_a_kernel_of_its_own(monkeypatch, named, winner):
+    """Stands in for torch's GPU kernels. Windows has no flash, so there SDPA is the memory-efficient kernel."""
+    run, seconds = type(NATIVE).run, {"default": 0.0, "cudnn": 0.02, "flash": 0.04}
+    monkeypatch.setattr(type(NATIVE), "variants", lambda self, call: (*named, "default"))
+    monkeypatch.setattr(type(NATIVE), "run", lambda *a: time.sleep(seconds[a[-1]]) or run(*a[:-1], "default"))
+    with recording() as report:
+        attend(*qkv())
+    assert [kernel for kernel, _ in report.calls] == [f"native/{winner}"]
 
 
 def test_the_choice_survives_a_restart_and_serves_similar_sizes(field):
