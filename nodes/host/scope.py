@@ -30,6 +30,10 @@ class ModelArguments:
 class Scope:
     """Made anew for each run. A later patch with the same key replaces an earlier one."""
 
+    def __deepcopy__(self, memo: object) -> "Scope":
+        """It lies in the run's options, which other nodes may copy, and there must be one for the run."""
+        return self
+
     @contextlib.contextmanager
     def around_run(self, model: BaseModel) -> Iterator[None]:
         yield

@@ -86,6 +86,17 @@ def test_exact_blocks_are_the_ones_named(wan, plant, graphs, scope):
     )
 
 
+def test_another_node_may_copy_the_options_while_sampling(wan, plant):
+    def copying(arguments):
+        copy.deepcopy(arguments["model_options"])
+        return arguments["denoised"]
+
+    plant(Planted())
+    model = patched(wan.model, "planted")
+    model.set_model_sampler_post_cfg_function(copying)
+    assert wan.sample(model).attention["calls"] == {"planted": 12}
+
+
 def test_zero_calls_are_reported_with_the_likely_cause(wan, small):
     pixart = small("pixart")
     assert "0 calls.\n  This model does not use ComfyUI's attention hook" in pixart.sample(patched(pixart.model)).log
