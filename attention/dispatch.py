@@ -20,6 +20,8 @@ log = logging.getLogger("sagepatch")
 # A layer is checked twice in 20 steps. Odd, to reach both halves of classifier-free guidance if they run apart.
 CHECK_INTERVAL = 19
 OUT_OF_MEMORY = "ran out of memory"
+# Without a fused kernel SDPA holds every score in memory. This holds a few rows of one head.
+IN_CHUNKS = Candidate(NATIVE, "math")
 
 
 def serve(call: Call, request: Request, block: int = NO_BLOCK) -> Result:
@@ -88,7 +90,7 @@ def _attempt(candidate: Candidate, call: Call, request: Request, layer: Layer, m
         if checked and (fault := _fault(result, backend is NATIVE, call, request, layer, model_call)):
             return fault
     except Exception as error:
-        if is_gpu_fault(error) or candidate == selection.last_resort(call):
+        if is_gpu_fault(error) or _nothing_is_left(candidate, error, call, layer):
             raise
         return OUT_OF_MEMORY if is_out_of_memory(error) else f"raised {describe(error)}"
 
@@ -99,6 +101,12 @@ def _attempt(candidate: Candidate, call: Call, request: Request, layer: Layer, m
             flags.wait_for_work_so_far()
         model_call.unread.add(call.device)
     return result
+
+
+def _nothing_is_left(failed: Candidate, error: Exception, call: Call, layer: Layer) -> bool:
+    if is_out_of_memory(error):
+        return failed == IN_CHUNKS and layer.head_groups >= call.kv_heads
+    return failed in (selection.last_resort(call), IN_CHUNKS)
 
 
 def _fault(
@@ -138,7 +146,8 @@ def _demote(layer: Layer, failed: Candidate, fault: str, call: Call, request: Re
     else:
         layer.head_groups = 1
         if failed.backend is NATIVE:
-            safer = selection.last_resort(call)
+            general = selection.last_resort(call)
+            safer = IN_CHUNKS if failed == general else general
         elif fault == OUT_OF_MEMORY:
             safer = selection.exact(call, request, run.report)
         else:

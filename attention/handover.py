@@ -11,6 +11,7 @@ from .call import Call, Result
 from .request import Request
 
 OFFSET_LIMIT = 2**31
+LARGEST_BATCH = 2**15  # As ComfyUI splits: a CUDA grid axis holds no more than 65,535.
 
 
 def handed_layout(limits: Limits, request: Request) -> str:
@@ -18,6 +19,8 @@ def handed_layout(limits: Limits, request: Request) -> str:
 
 
 def run_candidate(candidate: Candidate, call: Call, request: Request) -> Result:
+    if call.batch > LARGEST_BATCH:
+        return _run_in_batch_halves(candidate, call, request)
     limits = candidate.backend.limits_on(call.device)
     if not limits.offsets_64_bit and max(call.q.numel(), call.k.numel()) >= OFFSET_LIMIT:
         if call.kv_heads > 1:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sagepatch.attention import attend, checking, handover, recording
+from sagepatch.attention.backends import NATIVE
 from support import planted as faults
 from support.planted import Planted
 from support.tensors import error, qkv, served_by
@@ -31,6 +32,38 @@ def test_dense_tensors_past_the_offset_limit_are_split_by_heads_and_batch(plant,
     out, lse = served_by("planted", *tensors, mask=mask, return_lse=True)
     assert error(out, *tensors, mask=mask) < 0.01 and [x.k.shape for x in backend.handed] == [(1, 400, 1, 64)] * 4
     torch.testing.assert_close(lse, attend(*tensors, mask=mask, backend="native", return_lse=True)[1])
+
+
+def test_a_batch_that_a_cuda_grid_cannot_hold_is_split(plant):
+    """As in temporal attention, which has a picture's pixels in the batch."""
+    backend, tensors = plant(Planted()), qkv(queries=3, keys=3, heads=1, dim=8, batch=70_000)
+    assert error(served_by("planted", *tensors), *tensors) < 0.01
+    assert [handed.q.shape[0] for handed in backend.handed] == [17_500] * 4
+
+
+@pytest.mark.parametrize(("heads_that_fit", "served"), [(1, "native/default"), (0, "native/math")])
+def test_sdpa_that_runs_out_of_memory_is_split_by_heads_and_then_by_rows(
+    only_native, monkeypatch, heads_that_fit, served
+):
+    """Without a fused kernel SDPA holds every score, where ComfyUI's own attention works in chunks."""
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+
+    def short_of_memory(q, *args, **kwargs):
+        if q.shape[1] > heads_that_fit:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return sdpa(q, *args, **kwargs)
+
+    tensors = qkv(heads=4, dtype=torch.float32)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", short_of_memory)
+    with recording() as report:
+        assert error(attend(*tensors), *tensors) < 1e-3
+    assert [kernel for kernel, _ in report.calls] == [served] and "native ran out of memory" in report.as_text()
+
+
+def test_running_out_of_memory_in_every_way_reaches_the_caller(only_native, monkeypatch):
+    monkeypatch.setattr(type(NATIVE), "run", lambda *_: faults.out_of_memory(None, None, 0))
+    with pytest.raises(torch.OutOfMemoryError):
+        attend(*qkv(dtype=torch.float32))
 
 
 @pytest.mark.parametrize("fault", [faults.noise, faults.nan, faults.raising, faults.last_rows])
