@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from .backends import NATIVE
-from .backends.base import Candidate
 from .call import Call, Result
 from .handover import run_candidate
 from .kernels.reference import worst_head_error
 from .request import Request
+from .selection import reference_for
 
 ROWS, LAST_ROWS = 64, 8
 
@@ -28,11 +27,7 @@ def sampled_error(result: Result, call: Call, turn: int) -> float:
     rows = torch.tensor(sampled_rows(call.queries, turn), device="cpu").to(call.device, non_blocking=True)
     sample = call.query_rows(rows)
     sample.wants_lse = lse is not None
-    variants = NATIVE.variants(sample)
-    # The flash kernel splits the keys among the GPU's cores when queries are few, and plans nothing per shape.
-    exact, exact_lse = run_candidate(
-        Candidate(NATIVE, "flash" if "flash" in variants else variants[-1]), sample, Request()
-    )
+    exact, exact_lse = run_candidate(reference_for(sample), sample, Request())
     error = worst_head_error(out[:, rows], exact)
     if lse is None or exact_lse is None:
         return error

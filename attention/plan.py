@@ -31,6 +31,8 @@ MOST_QUERY_ELEMENTS = 2**26
 ROUNDS, SECONDS, HOPELESS = 9, 2.0, 1.3
 
 _in_memory: dict[Path, dict[str, float]] = {}
+# Entries in which a kernel failed, and whether each was dropped before. A lasting fault must not slow every run.
+_unfinished: dict[Path, bool] = {}
 
 
 def call_class(call: Call, request: Request) -> str:
@@ -61,12 +63,24 @@ def milliseconds(
         if complete:
             barred = [candidate.name for candidate in candidates if not admit(candidate)]
             storage.write_json(path, {"key": key, "milliseconds": times, "barred": barred})
+        else:
+            _unfinished.setdefault(path, False)
     _in_memory[path] = times
     return {name: ms * call.operations / capped.operations for name, ms in times.items()}
 
 
+def drop_unfinished() -> bool:
+    """Each is measured once more in this process. True if there was any."""
+    due = [path for path, dropped in _unfinished.items() if not dropped]
+    for path in due:
+        _unfinished[path] = True
+        _in_memory.pop(path, None)
+    return bool(due)
+
+
 def forget() -> None:
     _in_memory.clear()
+    _unfinished.clear()
 
 
 def _stored(
@@ -117,7 +131,7 @@ def _capped(call: Call) -> Call:
 def _measure(
     candidates: list[Candidate], call: Call, request: Request, admit: Callable[[Candidate], bool], report: Report
 ) -> tuple[dict[str, float], bool]:
-    """The times, and whether they are worth keeping: a shortage of memory passes."""
+    """The times, and whether they are worth keeping: a kernel's failure may pass, as a shortage of memory does."""
     started, complete = time.perf_counter(), True
     runs: dict[str, Callable[[], object]] = {}
     for candidate in filter(admit, candidates):
@@ -131,7 +145,8 @@ def _measure(
         except Exception as error:
             if is_gpu_fault(error):
                 raise
-            complete = complete and not is_out_of_memory(error)
+            complete = False
+            report.add_note(_not_timed(candidate.name, error))
     warmed = time.perf_counter()
     try:
         times = time_undisturbed(runs, call.device, ROUNDS, SECONDS, HOPELESS) if runs else {}
@@ -141,5 +156,11 @@ def _measure(
                 crashes.suspect(backend, call.device, f"the GPU crashed while it was timed ({describe(error)})")
             raise
         times, complete = {}, False
+        report.add_note(_not_timed("A kernel", error))
     report.add_preparation(compiling=warmed - started, measuring=time.perf_counter() - warmed)
     return times, complete
+
+
+def _not_timed(kernel: str, error: Exception) -> str:
+    fault = "ran out of memory" if is_out_of_memory(error) else f"raised {describe(error)}"
+    return f"{kernel} {fault} while it was timed, so a slower one may have served. A restart times it again."

@@ -4,6 +4,8 @@ import threading
 from collections import Counter
 from typing import Any
 
+STOCK_ORDER = ("native/flash", "native/cudnn", "native/efficient", "native/default")  # ComfyUI takes the first.
+
 
 class Report:
     def __init__(self) -> None:
@@ -60,7 +62,7 @@ class Report:
         ours = stock = 0.0
         for (kernel, shape), count in self.calls.items():
             times = self._milliseconds[kernel, shape]
-            stock_ms = times.get("native/flash") or times.get("native/cudnn") or times.get("native/default")
+            stock_ms = next((times[name] for name in STOCK_ORDER if name in times), None)
             if stock_ms and kernel in times:
                 ours, stock = ours + count * times[kernel], stock + count * stock_ms
             elif not kernel.startswith("native"):

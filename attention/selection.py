@@ -84,6 +84,20 @@ def exact(call: Call, request: Request, report: Report) -> Candidate:
     return route_for(call, request._replace(backend="native"), report).first
 
 
+def reference_for(sample: Call) -> Candidate:
+    """For a few rows. Flash splits the keys among the GPU's cores, and neither plans for each shape as cuDNN does."""
+    named = (Candidate(NATIVE, variant) for variant in NATIVE.variants(sample) if variant in ("flash", "efficient"))
+    with _lock:
+        return next((each for each in named if _verdict(each, sample) is None), None) or last_resort(sample)
+
+
+def retry_unfinished_plans() -> None:
+    """Between runs, so that a kernel never changes in the middle of one."""
+    with _lock:
+        if plan.drop_unfinished():
+            _routes.clear()
+
+
 def try_out(request: Request, device: torch.device, dtype: torch.dtype) -> None:
     """Raises if the request cannot be met, or names a backend that fails even at the plainest call."""
     require(request, device)
@@ -157,7 +171,13 @@ def _fastest(
         return candidate == last_resort(call) or _verdict(candidate, call) is None
 
     candidates = [Candidate(backend, variant) for backend in backends for variant in backend.variants(call)]
-    times = plan.milliseconds(_worth_timing(candidates, call), call, request, admit, report)
+    general, started = last_resort(call), time.perf_counter()
+    # SDPA only repeats a named kernel, and which one can change at a restart. On Hopper it is cuDNN, unless
+    # ComfyUI's own attention ran first in the process.
+    repeats = any(each.backend is NATIVE and each != general and admit(each) for each in reversed(candidates))
+    report.add_preparation(compiling=time.perf_counter() - started)
+    rivals = [each for each in candidates if not (repeats and each == general)]
+    times = plan.milliseconds(rivals, call, request, admit, report)
     started = time.perf_counter()
     ranked = plan.by_speed(candidates, times, call)
     first = next(filter(admit, ranked), None)
@@ -167,16 +187,6 @@ def _fastest(
         if verdict := _verdicts.get((candidate, call.device, call.features)):
             passed_over[candidate.name] = verdict
     return None if first is None else Route(first, call.label, passed_over, times, native)
-
-
-def _worth_timing(candidates: list[Candidate], call: Call) -> list[Candidate]:
-    """Where flash is offered, SDPA only repeats a named kernel, and its time would not hold after a restart.
-
-    On Hopper it is cuDNN, or flash at half the speed if ComfyUI's own attention ran first in the process.
-    """
-    if Candidate(NATIVE, "flash") not in candidates:
-        return candidates
-    return [candidate for candidate in candidates if candidate != last_resort(call)]
 
 
 def _verdict(candidate: Candidate, call: Call) -> str | None:

@@ -14,7 +14,9 @@ from ..kernels.reference import reference_attention
 from ..precision import Precision
 from .base import HALF_DTYPES, Backend, Limits, Operands, nvidia_generation
 
-LARGEST_BATCH = 2**15  # A CUDA grid axis holds no more than 65,535.
+# What SDPA makes of a hidden key in a boolean mask. cuDNN gets a finite number from it.
+HIDDEN = {"cudnn": torch.finfo(torch.float16).min, "efficient": -torch.inf}
+BIAS_ALIGNMENT = 16  # Elements between the rows of the memory-efficient kernel's bias.
 
 
 class Native(Backend):
@@ -36,15 +38,18 @@ class Native(Backend):
         return Precision.exact
 
     def variants(self, call: Call) -> tuple[str, ...]:
-        """The last takes every call."""
+        """The last takes every call. The memory-efficient kernel is named where it is cuDNN's only rival."""
         general = "math" if call.wants_lse else "default"
-        if not nvidia_generation(call.device) or call.head_dim % 8 or call.scale <= 0 or call.batch > LARGEST_BATCH:
+        if not nvidia_generation(call.device) or call.head_dim % 8 or call.scale <= 0:
             return (general,)
-        if call.mask is not None or (call.causal and call.queries != call.keys):
+        masked = call.mask is not None
+        if (masked and (call.wants_lse or call.causal)) or (call.causal and call.queries != call.keys):
             return (general,)
         q, k, v = (x.transpose(1, 2) for x in (call.q, call.k, call.v))
         params = cuda.SDPAParams(q, k, v, None, 0.0, call.causal, call.group > 1)
-        usable = {"cudnn": cuda.can_use_cudnn_attention(params), "flash": cuda.can_use_flash_attention(params)}
+        cudnn, flash = cuda.can_use_cudnn_attention(params), not masked and cuda.can_use_flash_attention(params)
+        efficient = cudnn and not flash and not call.wants_lse and cuda.can_use_efficient_attention(params)
+        usable = {"cudnn": cudnn, "flash": flash, "efficient": efficient and call.group == 1}
         return (*(name for name in usable if usable[name]), general)
 
     def run(self, operands: Operands, call: Call, variant: str) -> Result:
@@ -55,14 +60,23 @@ class Native(Backend):
             wide = torch.promote_types(q.dtype, torch.float32)
             out, lse = reference_attention(call.q, call.k, call.v, call.mask, call.scale, call.causal, wide)
             return out.transpose(1, 2), lse
+        mask = None if call.mask is None else _unexpanded(call.mask)
+        bias = None if mask is None else _bias(mask, call, HIDDEN[variant])
         if variant == "cudnn":
             out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-                q, k, v, None, call.wants_lse, is_causal=call.causal, scale=call.scale
+                q, k, v, bias, call.wants_lse, is_causal=call.causal, scale=call.scale
+            )
+        elif variant == "efficient":
+            bias = None if bias is None else bias.expand(*q.shape[:3], -1)
+            out, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
+                q, k, v, bias, False, is_causal=call.causal, scale=call.scale
             )
         else:
             out, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(
                 q, k, v, is_causal=call.causal, scale=call.scale
             )
+        if mask is not None:
+            out.masked_fill_(_sees_no_key(mask), 0)
         return out, lse.reshape(q.shape[:3]) if call.wants_lse else None
 
 
@@ -72,17 +86,42 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
         q, scale = q * scale, 1.0
     if causal and mask is not None:
         mask, causal = with_causal_triangle(mask, torch.arange(call.queries, device=q.device), call.keys), False
-    if mask is not None and mask.dtype not in (torch.bool, q.dtype):
-        # Narrowing must not turn the most negative finite value into minus infinity.
-        lowest = max(torch.finfo(q.dtype).min, torch.finfo(mask.dtype).min)
-        wide = mask.to(torch.promote_types(mask.dtype, q.dtype))
-        mask = torch.where(wide.isneginf(), wide, wide.clamp_min(lowest)).to(q.dtype)
+    if mask is not None and mask.dtype != torch.bool:
+        mask = _narrowed(mask, q.dtype)
     if mask is not None and (mask.shape[3] != call.keys or mask.stride(3) != 1 or mask.data_ptr() % 16):
         mask = mask.expand(*mask.shape[:3], call.keys).clone(memory_format=torch.contiguous_format)
     if call.group > 1:  # Otherwise SDPA may turn to the kernel that holds every score in memory.
         k, v = (x.repeat_interleave(call.group, dim=1) for x in (k, v))
     out = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
     if mask is not None and mask.dtype == torch.bool and q.is_cuda:
-        # cuDNN, which SDPA may pick, gives an average and not zeros for a row that sees no key.
-        out = out.masked_fill_(~mask.any(3, keepdim=True), 0)
+        out.masked_fill_(_sees_no_key(mask), 0)
     return out
+
+
+def _sees_no_key(mask: Tensor) -> Tensor:
+    """cuDNN gives such a row an average, and not zeros."""
+    return ~mask.any(3, keepdim=True) if mask.dtype == torch.bool else mask.amax(3, keepdim=True).isneginf()
+
+
+def _unexpanded(mask: Tensor) -> Tensor:
+    return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+
+
+def _narrowed(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """The most negative finite value must not turn into minus infinity."""
+    if mask.dtype == dtype:
+        return mask
+    lowest = max(torch.finfo(dtype).min, torch.finfo(mask.dtype).min)
+    wide = mask.to(torch.promote_types(mask.dtype, dtype))
+    return torch.where(wide.isneginf(), wide, wide.clamp_min(lowest)).to(dtype)
+
+
+def _bias(mask: Tensor, call: Call, hidden: float) -> Tensor:
+    """Additive, in Q's dtype, with dense and aligned rows. It is copied only if it is not so already."""
+    aligned = not any(stride % BIAS_ALIGNMENT for stride in mask.stride()[:3]) and mask.data_ptr() % 16 == 0
+    if mask.dtype == call.q.dtype and mask.shape[3] == call.keys and mask.stride(3) == 1 and aligned:
+        return mask
+    bias = call.q.new_zeros(*mask.shape[:3], call.keys + -call.keys % BIAS_ALIGNMENT)[..., : call.keys]
+    if mask.dtype == torch.bool:
+        return bias.masked_fill_(~mask, hidden)
+    return bias.copy_(_narrowed(mask, bias.dtype))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ...attention.errors import BadInputError, NonFiniteError
 from ...attention.request import Request
 from ...attention.run import NO_BLOCK, ModelCall, Run, current_model_call
-from ...attention.selection import try_out
+from ...attention.selection import retry_unfinished_plans, try_out
 from ...compile_patches.blocks import find_blocks
 from ...compile_patches.comparison import copied
 from . import allocation_recorder, notices
@@ -73,6 +73,7 @@ class AttentionScope(Scope):
 
     @contextlib.contextmanager
     def around_run(self, model: BaseModel) -> Iterator[None]:
+        retry_unfinished_plans()
         try:
             with contextlib.ExitStack() as self._hooks:
                 yield

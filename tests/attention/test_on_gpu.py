@@ -5,7 +5,11 @@ import torch
 
 from sagepatch.attention import BadInputError, attend, recording, selection
 from sagepatch.attention.alarms import Alarms, watch
-from sagepatch.attention.backends import BACKENDS
+from sagepatch.attention.backends import BACKENDS, NATIVE
+from sagepatch.attention.backends.base import Candidate
+from sagepatch.attention.call import Call
+from sagepatch.attention.handover import run_candidate
+from sagepatch.attention.request import Request
 from support.tensors import DEVICE, OWN, bound, error, present_backends, qkv, served_by
 
 pytestmark = pytest.mark.gpu
@@ -104,3 +108,29 @@ def test_auto_repeats_its_bits_after_a_restart(fresh_cache):
     with recording() as report:
         assert torch.equal(attend(q, k, v), first)
     assert first_report.measuring_seconds > 0 == report.measuring_seconds
+
+
+@pytest.mark.parametrize("kind", ["bool", "additive", "lowest"])
+@pytest.mark.parametrize("shape", [(2, 1, 1, 333), (1, 1, 190, 333), (2, 2, 190, 333), (1, 1, 190, 1)])
+def test_a_mask_is_served_by_named_kernels_of_torch(fresh_cache, kind, shape):
+    q, k, v = qkv(190, 333, dim=128, batch=2)
+    visible = torch.rand(shape, device=DEVICE) < 0.7
+    visible[..., :200] &= shape[3] == 1
+    if kind == "lowest":
+        visible[..., -1] = True
+    hidden = torch.finfo(q.dtype).min if kind == "lowest" else -torch.inf
+    mask = visible if kind == "bool" else q.new_zeros(shape).masked_fill(~visible, hidden)
+    call = Call(q, k, v, mask, 128**-0.5)
+    assert NATIVE.variants(call) == ("cudnn", "efficient", "default")
+    for variant in ("cudnn", "efficient"):
+        out, _ = run_candidate(Candidate(NATIVE, variant), call, Request())
+        assert error(out, q, k, v, mask=mask) < bound("native"), variant
+    with recording() as report:
+        attend(q, k, v, mask=mask, precision="exact")
+    assert "default" not in report.as_text() and not report.passed_over
+
+
+@every_backend
+def test_a_batch_that_a_cuda_grid_cannot_hold(backend):
+    q, k, v = (torch.randn(66_000, tokens, 1, 64, dtype=torch.bfloat16, device=DEVICE) for tokens in (16, 128, 128))
+    assert error(served_by(backend, q, k, v)[-99:], q[-99:], k[-99:], v[-99:]) < bound(backend)

@@ -2,16 +2,15 @@
 
 import json
 import os
-import time
 
 import pytest
 import torch
 
 from sagepatch.attention import attend, plan, recording, selection
-from sagepatch.attention.backends import BACKENDS, NATIVE, triton_kernels
+from sagepatch.attention.backends import BACKENDS, triton_kernels
 from sagepatch.attention.backends.base import Candidate
 from sagepatch.attention.call import Call
-from support.planted import Planted, out_of_memory, raising, slow_down_native
+from support.planted import Planted, out_of_memory, raising, slow_down_native, with_named_kernels
 from support.tensors import qkv
 
 pytestmark = pytest.mark.usefixtures("only_native")
@@ -52,15 +51,23 @@ def test_a_near_tie_goes_to_the_more_exact(exact_ms, winner):
     assert plan.by_speed(candidates, {"balanced": 1.0, "exact": exact_ms}, Call(*qkv(), None, 1.0))[0].name == winner
 
 
-@pytest.mark.parametrize(("named", "winner"), [(("cudnn", "flash"), "cudnn"), (("cudnn",), "default")])
-def test_sdpa_competes_only_where_it_may_be_a_kernel_of_its_own(monkeypatch, named, winner):
-    """Stands in for torch's GPU kernels. Windows has no flash, so there SDPA is the memory-efficient kernel."""
-    run, seconds = type(NATIVE).run, {"default": 0.0, "cudnn": 0.02, "flash": 0.04}
-    monkeypatch.setattr(type(NATIVE), "variants", lambda self, call: (*named, "default"))
-    monkeypatch.setattr(type(NATIVE), "run", lambda *a: time.sleep(seconds[a[-1]]) or run(*a[:-1], "default"))
+def test_sdpa_does_not_compete_with_the_kernels_that_it_chooses_among(monkeypatch):
+    with_named_kernels(monkeypatch, {"default": 0.0, "cudnn": 0.02, "efficient": 0.04})
     with recording() as report:
         attend(*qkv())
-    assert [kernel for kernel, _ in report.calls] == [f"native/{winner}"]
+    assert [kernel for kernel, _ in report.calls] == ["native/cudnn"]
+
+
+def test_sdpa_competes_when_no_named_kernel_passes_its_trial(plant, monkeypatch):
+    with_named_kernels(monkeypatch, {"default": 0.0, "flash": 0.0}, broken="flash")
+    plant(Planted(seconds=0.05))
+    assert choice()[0] == "native"
+
+
+def test_a_kernel_that_failed_its_trial_is_no_reference_for_the_checks(plant, monkeypatch):
+    with_named_kernels(monkeypatch, {"default": 0.0, "flash": 0.0}, broken="flash")
+    plant(Planted())
+    assert choice(backend="planted")[0] == "planted"
 
 
 def test_the_choice_survives_a_restart_and_serves_similar_sizes(field):
@@ -93,7 +100,7 @@ def test_a_damaged_plan_is_rebuilt(field, fresh_cache, damage):
     assert json.loads(path.read_text())["milliseconds"].keys() == entry["milliseconds"].keys()
 
 
-@pytest.mark.parametrize(("fault", "in_trial"), [(raising, True), (out_of_memory, False)])
+@pytest.mark.parametrize(("fault", "in_trial"), [(raising, True), (raising, False), (out_of_memory, False)])
 def test_a_kernel_that_could_not_be_timed_gets_its_turn_once_it_is_cured(field, fault, in_trial):
     field["balanced"].fault, field["balanced"].faulty_in_trial = fault, in_trial
     assert choice() == ("high", True)

@@ -1,7 +1,9 @@
 """Seeded random calls against float64, for every backend that this machine has."""
 
 import pytest
+import torch
 
+from sagepatch.attention.backends import NATIVE
 from sagepatch.attention.kernels import launch
 from sagepatch.attention.kernels.tiles import portable_tiles
 from support.random_calls import check_random_call
@@ -24,3 +26,13 @@ def test_random_calls_with_the_tiles_of_an_rtx_40(fresh_cache, monkeypatch, back
 
     monkeypatch.setattr(launch, "tiles_for", one_in_turn)
     check_random_call(backend, seed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("kernel", ["cudnn", "efficient"])
+def test_random_calls_with_one_of_torchs_kernels_as_on_windows(fresh_cache, monkeypatch, kernel, seed):
+    variants = NATIVE.variants
+    monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda params: False)
+    monkeypatch.setattr(NATIVE, "variants", lambda call: (kernel,) if kernel in variants(call) else variants(call)[-1:])
+    check_random_call("native", seed)

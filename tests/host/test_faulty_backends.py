@@ -229,6 +229,18 @@ def test_a_kernel_that_lost_the_gpu_is_left_out_at_the_next_start(wan, plant, ba
     assert wan.sample(patched(wan.model, "auto")).attention["calls"] == {"native": 12}
 
 
+def test_a_kernel_that_was_short_of_memory_while_timed_is_named_and_timed_once_more(wan, plant, monkeypatch):
+    planted = plant(Planted(fault=faults.out_of_memory))
+    faults.slow_down_native(monkeypatch, 0.02)
+    model, sizes = patched(wan.model, "auto"), {"latent": (16, 3, 14, 16), "steps": 1}
+    assert "planted ran out of memory while it was timed" in wan.sample(model, **sizes).log
+    planted.fault = None
+    assert "planted" in wan.sample(model, **sizes).attention["calls"]
+
+    planted.fault, sizes["latent"] = faults.out_of_memory, (16, 9, 14, 16)
+    assert ["while it was timed" in wan.sample(model, **sizes).log for _ in range(3)] == [True, True, False]
+
+
 def test_a_kernel_must_gain_more_than_checking_it_costs(wan, plant, monkeypatch):
     plant(Planted())
     faults.slow_down_native(monkeypatch, 0.02)

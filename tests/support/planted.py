@@ -46,6 +46,19 @@ def slow_down_native(monkeypatch, seconds):
     monkeypatch.setattr(type(NATIVE), "run", lambda *arguments: time.sleep(seconds) or run(*arguments))
 
 
+def with_named_kernels(monkeypatch, seconds, broken=None):
+    """Stands in for torch's GPU kernels: each takes its `seconds`, and the `broken` one is wrong."""
+    run = type(NATIVE).run
+
+    def run_named(backend, operands, call, variant):
+        time.sleep(seconds[variant])
+        out, lse = run(backend, operands, call, "default")
+        return out * (2 if variant == broken else 1), lse
+
+    monkeypatch.setattr(type(NATIVE), "variants", lambda backend, call: sorted(seconds, key="default".__eq__))
+    monkeypatch.setattr(type(NATIVE), "run", run_named)
+
+
 def noise(out, call, number):
     return out + out.std() * torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out.device)
 
