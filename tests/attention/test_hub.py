@@ -8,6 +8,7 @@ import torch
 
 from sagepatch.attention import BackendUnavailableError, attend, recording
 from sagepatch.attention.backends import BACKENDS
+from support.host import Fixture, patched
 from support.tensors import error, qkv
 
 kernels = pytest.importorskip("kernels")
@@ -79,6 +80,17 @@ def test_loaded_once_at_a_pinned_version(loads, tmp_path, monkeypatch, name):
     assert_serves(name)
     assert_serves(name)
     assert loads == [{"version": backend.version, "trust_remote_code": [backend.repository]}]
+
+
+def test_the_node_loads_it_before_any_model_call(loads, tmp_path, monkeypatch):
+    backend, wan = BACKENDS["flash3_hub"], Fixture("wan", torch.float16)
+    write_kernel(tmp_path / "kernel", backend)
+    monkeypatch.setenv("LOCAL_KERNELS", f"{backend.repository}={tmp_path / 'kernel'}")
+    model = patched(wan.model, backend.name)
+    assert len(loads) == 1
+    sampled = wan.sample(model)
+    assert sampled.attention["calls"] == {backend.name: 12} and len(loads) == 1
+    wan.assert_matches_stock(sampled, 0.005)
 
 
 def test_auto_never_loads_remote_code(loads):

@@ -41,5 +41,6 @@ def test_instructions_registers_and_shared_memory(generation):
 
 
 def test_the_largest_call_fits_a_geforce_cards_shared_memory():
-    kernels = compiled([86, False, 256, "fp32 full causal lse"])
-    assert kernels and max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[86] * 1024
+    kernels = compiled([86, False, 256, "fp32 full causal lse"], [89, True, 256, "fp32 full causal lse"])
+    assert {kernel["case"][0] for kernel in kernels} == {86, 89}
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[86] * 1024

@@ -115,6 +115,13 @@ def test_blocks_that_fetch_their_own_weights_under_dynamic_vram(tmp_path):
     assert ours.compile["compiled_calls"] and not ours.compile["eager_calls"], ours.log
 
 
+@pytest.mark.gpu
+def test_the_mode_that_tunes_its_kernels(server):
+    outcome = server.run(from_file("small-wan", [OURS, compile_node(mode="max-autotune-no-cudagraphs")]))
+    assert_matches_stock(server, "small-wan", outcome)
+    assert outcome.compile["compiled_calls"] == 6 and not outcome.compile["fallbacks"]
+
+
 SPY_AND_LORA = """
 import logging
 from dataclasses import replace
