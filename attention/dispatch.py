@@ -10,7 +10,7 @@ from . import alarms, checking, selection
 from .backends import NATIVE
 from .backends.base import Candidate
 from .call import Call, Result
-from .errors import describe, is_gpu_fault, is_out_of_memory
+from .errors import OUT_OF_MEMORY, as_fault, is_gpu_fault, is_out_of_memory
 from .handover import handed_layout, run_candidate, run_in_head_groups
 from .precision import Precision
 from .request import INHERITED, Request, require
@@ -19,7 +19,6 @@ from .run import NO_BLOCK, Layer, ModelCall, Run, current_model_call
 log = logging.getLogger("sagepatch")
 # A layer is checked twice in 20 steps. Odd, to reach both halves of classifier-free guidance if they run apart.
 CHECK_INTERVAL = 19
-OUT_OF_MEMORY = "ran out of memory"
 # Without a fused kernel SDPA holds every score in memory. This holds a few rows of one head.
 IN_CHUNKS = Candidate(NATIVE, "math")
 
@@ -92,7 +91,7 @@ def _attempt(candidate: Candidate, call: Call, request: Request, layer: Layer, m
     except Exception as error:
         if is_gpu_fault(error) or _nothing_is_left(candidate, error, call, layer):
             raise
-        return OUT_OF_MEMORY if is_out_of_memory(error) else f"raised {describe(error)}"
+        return as_fault(error)
 
     if flags is not None:
         if not backend.sets_alarm:

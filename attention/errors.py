@@ -2,6 +2,8 @@
 
 import torch
 
+OUT_OF_MEMORY = "ran out of memory"
+
 
 class BadInputError(ValueError):
     """The arguments do not describe an attention call."""
@@ -28,3 +30,8 @@ def is_gpu_fault(error: BaseException) -> bool:
 def describe(error: BaseException) -> str:
     first_line = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
     return f"{type(error).__name__}: {first_line[:200]}".removesuffix(": ")
+
+
+def as_fault(error: BaseException) -> str:
+    """What a kernel did, in words that follow its name."""
+    return OUT_OF_MEMORY if is_out_of_memory(error) else f"raised {describe(error)}"

@@ -16,7 +16,7 @@ from . import crashes, storage
 from .backends.base import Candidate
 from .call import Call
 from .environment import describe_device
-from .errors import describe, is_gpu_fault, is_out_of_memory
+from .errors import as_fault, describe, is_gpu_fault
 from .handover import run_candidate
 from .report import Report
 from .request import Request
@@ -162,5 +162,4 @@ def _measure(
 
 
 def _not_timed(kernel: str, error: Exception) -> str:
-    fault = "ran out of memory" if is_out_of_memory(error) else f"raised {describe(error)}"
-    return f"{kernel} {fault} while it was timed, so a slower one may have served. A restart times it again."
+    return f"{kernel} {as_fault(error)} while it was timed, so a slower one may have served. A restart times it again."

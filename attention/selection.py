@@ -167,11 +167,13 @@ def _qualifies(backend: Backend, call: Call, precision: Precision) -> bool:
 def _fastest(
     backends: list[Backend], call: Call, request: Request, report: Report, passed_over: dict[str, str]
 ) -> Route | None:
+    general = last_resort(call)
+
     def admit(candidate: Candidate) -> bool:
-        return candidate == last_resort(call) or _verdict(candidate, call) is None
+        return candidate == general or _verdict(candidate, call) is None
 
     candidates = [Candidate(backend, variant) for backend in backends for variant in backend.variants(call)]
-    general, started = last_resort(call), time.perf_counter()
+    started = time.perf_counter()
     # SDPA only repeats a named kernel, and which one can change at a restart. On Hopper it is cuDNN, unless
     # ComfyUI's own attention ran first in the process.
     repeats = any(each.backend is NATIVE and each != general and admit(each) for each in reversed(candidates))
