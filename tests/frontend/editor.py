@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 from playwright.sync_api import expect
 
@@ -80,9 +81,18 @@ class Editor:
         self.set(node, **values)
         return node
 
+    def double_click(self, x, y):
+        """The canvas allows 300 ms between the presses, which a busy CPU misses. So the events bring their times."""
+        self.page.mouse.move(x, y)
+        devtools, start = self.page.context.new_cdp_session(self.page), time.time()
+        for number, kind in enumerate(["mousePressed", "mouseReleased"] * 2):
+            event = {"type": kind, "x": x, "y": y, "button": "left", "clickCount": 1 + number // 2}
+            devtools.send("Input.dispatchMouseEvent", {**event, "timestamp": start + number / 1000})
+        devtools.detach()
+
     def add_by_search(self, words, x, y):
         before = self.page.evaluate("app.rootGraph.nodes.length")
-        self.page.mouse.dblclick(x, y, delay=10)
+        self.double_click(x, y)
         dialog = self.page.get_by_role("dialog")
         dialog.locator("input[type=text]").first.fill(words)
         expect(dialog.get_by_role("option").first).to_contain_text(words)
