@@ -69,7 +69,12 @@ def _readable(x: Tensor, limits: Limits, always_dense: bool) -> Tensor:
     if limits.any_strides:
         return x
     reach = _reach_of_aligned_rows(x.shape, x.stride(), x.element_size())
-    return x if x.data_ptr() % 16 == 0 and reach < (math.inf if limits.offsets_64_bit else OFFSET_LIMIT) else _dense(x)
+    if x.data_ptr() % 16 == 0 and reach < (math.inf if limits.offsets_64_bit else OFFSET_LIMIT):
+        return x
+    if x.shape[0] == 1 and x.stride(0) == 0:  # As Inductor hands it over in torch 2.7.
+        span = max(1, *(size * stride for size, stride in zip(x.shape, x.stride(), strict=True)))
+        return _readable(x.as_strided(x.shape, (span, *x.stride()[1:])), limits, always_dense)
+    return _dense(x)
 
 
 @functools.lru_cache(1024)

@@ -25,6 +25,16 @@ def test_a_view_that_a_kernel_could_misread_is_copied(plant, monkeypatch, view):
     assert handed.q.data_ptr() == q.data_ptr() and handed.v.is_contiguous() and handed.v.storage_offset() == 0
 
 
+def test_a_batch_of_one_needs_no_copy_for_its_stride_of_zero(plant):
+    backend, (q, k, v) = plant(Planted()), qkv()
+    q = torch.cat([q, q], dim=2)[:, :, q.shape[2] :]
+    from_inductor = q.as_strided(q.shape, (0, *q.stride()[1:]))
+    v = v.as_strided(v.shape, (0, 0, 0, 0))
+    assert error(served_by("planted", from_inductor, k, v), q, k, v) < 0.01
+    (handed,) = backend.handed
+    assert (handed.q.data_ptr(), handed.q.stride()) == (q.data_ptr(), q.stride()) and handed.v.is_contiguous()
+
+
 def test_dense_tensors_past_the_offset_limit_are_split_by_heads_and_batch(plant, monkeypatch):
     backend, tensors = plant(Planted(offsets_64_bit=False)), qkv(keys=400, heads=4, kv_heads=2, batch=2)
     monkeypatch.setattr(handover, "OFFSET_LIMIT", 50_000)
