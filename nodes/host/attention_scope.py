@@ -54,19 +54,19 @@ def patch_attention(
 
 
 def with_attention(model: ModelPatcher, settings: AttentionSettings) -> ModelPatcher:
-    clone = patched_clone(model, KEY, functools.partial(AttentionScope, settings))
+    clone = patched_clone(model, KEY, functools.partial(AttentionScope, settings, Overrides()))
     options = clone.model_options.setdefault("transformer_options", {})
     options[OVERRIDE] = Override(settings.request, options.get(OVERRIDE))
     return clone
 
 
 class AttentionScope(Scope):
-    def __init__(self, settings: AttentionSettings) -> None:
+    def __init__(self, settings: AttentionSettings, overrides: Overrides | None = None) -> None:
         self._settings = settings
         self._run = Run(settings.checks, allocation_recorder.paused, CHECKING_MS)
         self._hooks: contextlib.ExitStack | None = None
         self._takes_image_keys: dict[nn.Module, bool] = {}  # For each model met so far.
-        self._overrides = Overrides()
+        self._overrides = overrides or Overrides()
         self._model_calls = 0
         self._training = False
         self._step, self._sigmas = 0, None
@@ -83,6 +83,7 @@ class AttentionScope(Scope):
             self._run.remember_crash(error)
             raise
         finally:
+            self._overrides.end_run()
             if self._model_calls and (self._run.report.calls or self._run.report.notes):
                 self._publish()
 

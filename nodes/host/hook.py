@@ -75,19 +75,28 @@ WITHOUT_OTHERS = Override(INHERITED)
 
 
 class Overrides:
-    """Those of one run. Each stays the same object, which older torch guards by its identity."""
+    """Those of one patch. Each stays the same object from run to run, as torch 2.7 guards it by its identity."""
 
     def __init__(self) -> None:
-        self._by_other = {id(None): WITHOUT_OTHERS}
+        self._this_run: dict[int, Override] = {}
+        self._last_run: dict[int, Override] = {}
 
     @property
     def met_another(self) -> bool:
-        return len(self._by_other) > 1
+        return bool(self._this_run)
 
     def install(self, options: dict[str, Any]) -> None:
         """There is one slot, and a later node may have taken it."""
         override = Override(INHERITED, options.get(OVERRIDE))
-        options[OVERRIDE] = self._by_other.setdefault(id(override.earlier), override)
+        if override.earlier is None:
+            options[OVERRIDE] = WITHOUT_OTHERS
+        else:
+            other = id(override.earlier)
+            options[OVERRIDE] = self._this_run.setdefault(other, self._last_run.get(other, override))
+
+    def end_run(self) -> None:
+        """Drops those that this run did not meet, since another node's override may hold tensors."""
+        self._last_run, self._this_run = self._this_run, {}
 
 
 def _split_heads(q: Tensor, k: Tensor, v: Tensor, heads: int, gqa: bool) -> tuple[Tensor, Tensor, Tensor]:

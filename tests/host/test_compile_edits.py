@@ -72,6 +72,23 @@ def test_another_override_added_swapped_and_removed(wan, graphs):
         assert_equals_eager(wan, compiled(eager), eager)
 
 
+@pytest.mark.parametrize("ours_first", [False, True])
+def test_blocks_meet_the_same_override_in_every_run(wan, ours_first):
+    """Or torch 2.7 compiles at every run."""
+    met = []
+
+    def other(attention, *args, **kwargs):
+        met.append(kwargs["transformer_options"]["optimized_attention_override"])
+        return attention(*args, **kwargs)
+
+    if ours_first:
+        both = with_override(patched(wan.model, "native"), other)
+    else:
+        both = patched(with_override(wan.model, other), "native")
+    calls = [wan.sample(both).attention["calls"]["native"] for _ in range(3)]
+    assert len(met) == sum(calls) and len(set(met)) == 1
+
+
 def test_a_unet_patch_for_one_position(small, graphs):
     unet = small("sd15")
     assert_equals_eager(unet, compiled(unet.model), unet.model)
@@ -225,6 +242,7 @@ def test_rotations_for_more_tokens_go_to_kitchen():
             torch.testing.assert_close(traced(x, given), expected)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch 2.7 cannot be told that a function is safe to cache")
 def test_a_graph_that_chooses_its_sdpa_kernel_can_be_cached(wan, graphs):
     def choosing(attention, *args, **kwargs):
         with sdpa_kernel([SDPBackend.MATH]):

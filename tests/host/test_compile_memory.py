@@ -6,7 +6,7 @@ import weakref
 import comfy.model_management
 import pytest
 
-from support.host import Fixture, compiled, ran_compiled, with_override
+from support.host import Fixture, compiled, patched, ran_compiled, with_override
 
 
 def collect():
@@ -38,3 +38,14 @@ def test_a_dropped_model_is_freed(graphs, overridden):
     del wan, model
     collect()
     assert weight() is None
+
+
+def test_a_later_nodes_override_is_freed_once_another_has_run(wan):
+    model = patched(wan.model, "native")
+    first = with_override(model, lambda attention, *a, **k: attention(*a, **k))
+    override = weakref.ref(first.model_options["transformer_options"]["optimized_attention_override"])
+    wan.sample(first)
+    del first
+    wan.sample(model)
+    collect()
+    assert override() is None
