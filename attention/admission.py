@@ -32,7 +32,7 @@ def objection(candidate: Candidate, like: Call) -> str | None:
     try:
         with crashes.watched(backend, device):
             for queries, keys in AWKWARD_LENGTHS:
-                if fault := _fault(candidate, _awkward_call(candidate, like, queries, keys)):
+                if fault := _fault(candidate, awkward_call(candidate, like, queries, keys)):
                     return f"in its trial {fault}; install another build of it"
     except Exception as error:
         if is_gpu_fault(error) or is_out_of_memory(error):
@@ -41,7 +41,7 @@ def objection(candidate: Candidate, like: Call) -> str | None:
     return None
 
 
-def _awkward_call(candidate: Candidate, like: Call, queries: int, keys: int) -> Call:
+def awkward_call(candidate: Candidate, like: Call, queries: int, keys: int) -> Call:
     limits = candidate.backend.limits_on(like.device)
     keys = math.ceil(max(keys, limits.fewest_keys) / limits.keys_multiple_of) * limits.keys_multiple_of
     if like.causal and like.queries == like.keys:

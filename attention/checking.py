@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .call import Call, Result
 from .handover import run_candidate
-from .kernels.reference import worst_head_error
+from .kernels.reference import worst_head_error_on_device
 from .request import Request
 from .selection import reference_for
 
@@ -21,18 +21,18 @@ def sampled_rows(queries: int, turn: int) -> list[int]:
     return spread + list(range(span, queries))
 
 
-def sampled_error(result: Result, call: Call, turn: int) -> float:
+def sampled_error(result: Result, call: Call, turn: int) -> Tensor:
     """An error in the LSE counts too: it is the relative error of this result's weight when a ring merges it."""
     out, lse = result
     rows = torch.tensor(sampled_rows(call.queries, turn), device="cpu").to(call.device, non_blocking=True)
     sample = call.query_rows(rows)
     sample.wants_lse = lse is not None
     exact, exact_lse = run_candidate(reference_for(sample), sample, Request())
-    error = worst_head_error(out[:, rows], exact)
+    error = worst_head_error_on_device(out[:, rows], exact)
     if lse is None or exact_lse is None:
         return error
     off = torch.where(lse[:, :, rows] == exact_lse, 0, lse[:, :, rows] - exact_lse)  # Both can be minus infinity.
-    return max(error, off.square().mean(2).sqrt().nan_to_num(torch.inf, torch.inf).max().item())
+    return error.maximum(off.square().mean(2).sqrt().nan_to_num(torch.inf, torch.inf).max())
 
 
 def is_finite(x: Tensor) -> bool:

@@ -5,12 +5,13 @@ import logging
 import math
 
 import torch
+from torch import Tensor
 
 from . import alarms, checking, selection
 from .backends import NATIVE
 from .backends.base import Candidate
 from .call import Call, Result
-from .errors import OUT_OF_MEMORY, as_fault, is_gpu_fault, is_out_of_memory
+from .errors import NOT_FINITE, OUT_OF_MEMORY, as_fault, is_gpu_fault, is_out_of_memory
 from .handover import handed_layout, run_candidate, run_in_head_groups
 from .precision import Precision
 from .request import INHERITED, Request, require
@@ -60,6 +61,9 @@ def _serve_layer(call: Call, request: Request, model_call: ModelCall) -> Result:
     layer = run.layer(model_call.step, model_call.block, model_call.position, *kind)
     model_call.position += 1
     candidate = layer.demoted_to or chosen
+    # A call that is being run again may have been fed another layer's NaN the first time.
+    if fault := run.repaired_fault(layer, inputs_were_sound=model_call.deferring and not model_call.rehearsing):
+        candidate = _demote(layer, candidate, fault, call, request, run)
     while isinstance(outcome := _attempt(candidate, call, request, layer, model_call), str):
         candidate = _demote(layer, candidate, outcome, call, request, run)
 
@@ -78,15 +82,27 @@ def _attempt(candidate: Candidate, call: Call, request: Request, layer: Layer, m
     """The result, or what went wrong."""
     run, backend = model_call.run, candidate.backend
     run.backends_used.add((backend, call.device))
+    layer.backend, layer.rows = backend.name, min(call.queries, checking.ROWS)
     checked = run.checks and not selection.capturing(call.device)
-    flags = run.alarms(call.device) if checked and model_call.deferring else None
-    call.alarm = None if flags is None else flags.slot(layer.number)
+    repairer = flags = call.alarm = None
+    if checked and model_call.deferring:
+        if backend is not NATIVE:
+            repairer = run.repairer(layer, call, Precision[request.precision].bound(call.q.dtype))
+        if repairer is None:
+            flags = run.alarms(call.device)
+            call.alarm = flags.slot(layer.number)
+        else:
+            call.alarm = repairer.alarm
     try:
         if layer.head_groups > 1:
             result = run_in_head_groups(candidate, call, request, layer.head_groups)
         else:
             result = run_candidate(candidate, call, request)
-        if checked and (fault := _fault(result, backend is NATIVE, call, request, layer, model_call)):
+        if call.alarm is not None and not backend.sets_alarm:
+            alarms.watch(result[0], call.alarm)
+        if repairer is not None:
+            repairer.redo_if_failed(result[0], call, _error_if_due(result, call, layer, model_call))
+        elif checked and (fault := _fault(result, backend is NATIVE, call, request, layer, model_call)):
             return fault
     except Exception as error:
         if is_gpu_fault(error) or _nothing_is_left(candidate, error, call, layer):
@@ -94,8 +110,6 @@ def _attempt(candidate: Candidate, call: Call, request: Request, layer: Layer, m
         return as_fault(error)
 
     if flags is not None:
-        if not backend.sets_alarm:
-            alarms.watch(result[0], flags.slot(layer.number))
         if backend is not NATIVE:  # Nothing could replace torch's own kernel, so its flag need not hold up the step.
             flags.wait_for_work_so_far()
         model_call.unread.add(call.device)
@@ -118,23 +132,26 @@ def _fault(
         if not native:
             exact, _ = run_candidate(selection.exact(call, request, run.report), call, request)
             if checking.is_finite(exact):
-                return "gave NaN or infinity"
+                return NOT_FINITE
             out.copy_(exact)
         run.exact_was_not_finite = True
         return None
     if lse is not None and not native and not (lse < math.inf).all():
         return "gave an LSE of NaN or infinity"
-    if native or model_call.rehearsing or not _check_is_due(layer, model_call.step):
+    if native or (on_device := _error_if_due(result, call, layer, model_call)) is None:
         return None
-    bound = Precision[request.precision].bound(out.dtype)
-    with run.irregular():
-        error = checking.sampled_error(result, call, layer.calls + layer.number)
-    layer.verified = error <= bound
-    if error == math.inf:
+    if (error := on_device.item()) == math.inf:
+        layer.verified = False
         # Output that is not finite sets its flag, and is dealt with when the model call is repeated.
         return "hid NaN or infinity in its input" if checking.is_finite(out) else None
-    run.report.add_check(min(call.queries, checking.ROWS), error if layer.verified else 0.0)
-    return f"was more than {bound * 100:g}% off" if error > bound else None
+    return run.judge(layer, error, Precision[request.precision].bound(out.dtype))
+
+
+def _error_if_due(result: Result, call: Call, layer: Layer, model_call: ModelCall) -> Tensor | None:
+    if model_call.rehearsing or not _check_is_due(layer, model_call.step):
+        return None
+    with model_call.run.irregular():
+        return checking.sampled_error(result, call, layer.calls + layer.number)
 
 
 def _demote(layer: Layer, failed: Candidate, fault: str, call: Call, request: Request, run: Run) -> Candidate:
@@ -153,7 +170,7 @@ def _demote(layer: Layer, failed: Candidate, fault: str, call: Call, request: Re
             safer = selection.next_safer(failed, call, request, run.report)
         replacement = safer.backend.name
     run.report.add_redo(failed.backend.name, fault, replacement, layer.name)
-    layer.demoted_to, layer.verified = safer, False
+    layer.demoted_to, layer.verified, layer.repairer = safer, False, None
     return safer
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-OUT_OF_MEMORY = "ran out of memory"
+OUT_OF_MEMORY, NOT_FINITE = "ran out of memory", "gave NaN or infinity"
 
 
 class BadInputError(ValueError):

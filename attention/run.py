@@ -2,16 +2,18 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
 
-from . import crashes
+from . import crashes, repair
 from .alarms import Alarms
 from .backends.base import Backend, Candidate
-from .errors import NonFiniteError, describe, is_gpu_fault
+from .call import Call
+from .errors import NOT_FINITE, NonFiniteError, describe, is_gpu_fault
 from .report import Report
 from .request import Request
 
@@ -31,6 +33,9 @@ class Layer:
     verified: bool = False  # Has its present kernel passed its latest check?
     demoted_to: Candidate | None = None
     head_groups: int = 1  # More after running out of memory.
+    repairer: repair.Repairer | None = None
+    backend: str = ""  # Of its latest call, and the rows that a check of that call compares.
+    rows: int = 0
 
 
 class Run:
@@ -63,8 +68,38 @@ class Run:
                 self._alarms[device] = Alarms(device)
         return self._alarms[device]
 
+    def repairer(self, layer: Layer, call: Call, bound: float) -> repair.Repairer | None:
+        """None where Python has to wait for the checks, and redo the call itself."""
+        if layer.repairer is None and repair.takes(call):
+            started = time.perf_counter()
+            with self.irregular():
+                layer.repairer = repair.Repairer(call.device, bound) if repair.works_for(call) else None
+            self.report.add_preparation(compiling=time.perf_counter() - started)
+        return layer.repairer
+
+    def judge(self, layer: Layer, error: float, bound: float) -> str | None:
+        """Records a comparison of finite results, and returns the fault if there is one."""
+        layer.verified = error <= bound
+        self.report.add_check(layer.rows, error if layer.verified else 0.0)
+        return None if layer.verified else f"was more than {bound * 100:g}% off"
+
+    def repaired_fault(self, layer: Layer, inputs_were_sound: bool = True) -> str | None:
+        """Why the GPU redid the layer's latest call, if it did and the layer's kernel is to blame."""
+        if (repairer := layer.repairer) is None or (verdict := repairer.take_verdict()) is None:
+            return None
+        if verdict.beyond_repair:
+            self.exact_was_not_finite |= inputs_were_sound
+            layer.repairer, layer.verified = None, False
+            return None
+        if not verdict.was_finite:
+            return NOT_FINITE
+        return None if verdict.error is None else self.judge(layer, verdict.error, repairer.bound)
+
     def finish(self) -> None:
-        """Reads the flags that torch's own kernels may have set since the last read."""
+        """Reads what is still unread: each layer's last verdict, and the flags of torch's own kernels."""
+        for layer in self._layers.values():
+            if fault := self.repaired_fault(layer):
+                self.report.add_redo(layer.backend, fault, "exact attention", layer.name)
         for alarms in self._alarms.values():
             alarms.wait_for_work_so_far()
             self.exact_was_not_finite |= alarms.any_set()

@@ -43,10 +43,13 @@ def reference_attention(
 
 
 def worst_head_error(out: Tensor, exact: Tensor) -> float:
+    return worst_head_error_on_device(out, exact).item()
+
+
+def worst_head_error_on_device(out: Tensor, exact: Tensor) -> Tensor:
     """‖out − exact‖ / ‖exact‖ in the worst head of two NHD tensors; infinite if either is not finite."""
     # float64, because the squares of large bf16 values overflow float32.
     wide = torch.float32 if out.device.type in ("mps", "xpu") else torch.float64
     exact = exact.to(wide)
     difference, size = torch.linalg.vector_norm(torch.stack((out - exact, exact)), dim=(2, 4))
-    worst = (difference / size.clamp_min(torch.finfo(wide).tiny)).max().item()
-    return worst if worst == worst else torch.inf
+    return (difference / size.clamp_min(torch.finfo(wide).tiny)).max().nan_to_num(torch.inf, torch.inf)

@@ -29,6 +29,7 @@ def test_instructions_registers_and_shared_memory(generation):
     kernels = compiled(*([generation, fp8, 128, ""] for fp8 in {False, has_fp8}))
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[generation] * 1024, kernel
+    assert any(kernel["kernel"] == "redo_exactly" for kernel in kernels)
     attending = [kernel for kernel in kernels if kernel["kernel"].startswith("attend")]
     assert len(attending) >= 2
     for kernel in attending:

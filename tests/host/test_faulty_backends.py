@@ -15,7 +15,7 @@ from support.host import compiled, listening, patched, ran_compiled, with_contro
 from support.planted import Planted
 from support.tensors import DEVICE
 
-CALLS_A_STEP, TOLERANCE = 6, 1e-4
+CALLS_A_STEP, TOLERANCE, FP16_TOLERANCE = 6, 1e-4, 2e-3
 STEP_3 = 2 * CALLS_A_STEP + 3  # The compiled block's comparison with eager makes two more calls.
 FAULTS = {
     "noise": (faults.noise, "was more than 5% off", "native"),
@@ -27,6 +27,17 @@ FAULTS = {
     "out of memory at first": (faults.out_of_memory_with_two_heads, "ran out of memory", "planted in head groups"),
 }
 pytestmark = pytest.mark.usefixtures("only_native")
+
+
+def with_blocks_cached(model, first):
+    kept = {}
+    for block in range(first, 3):
+
+        def once(arguments, extra, block=block):
+            return kept.get(block) or kept.setdefault(block, extra["original_block"](arguments))
+
+        model.set_model_patch_replace(once, "dit", "double_block", block)
+    return model
 
 
 @pytest.mark.parametrize("compile_it", [False, True], ids=["eager", "compiled"])
@@ -41,6 +52,36 @@ def test_the_fault_is_repaired_and_named(wan, plant, graphs, case, compile_it):
     assert (last["backend"], last["fault"], last["replacement"]) == ("planted", words, replacement)
     assert f"planted {words} in block" in sampled.log and f"Redone with {replacement}." in sampled.log
     assert not compile_it or (ran_compiled(sampled) and len(graphs) == 1)
+
+
+@pytest.mark.parametrize("compile_it", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("case", FAULTS)
+def test_in_16_bits_no_model_call_is_repeated_for_it(small, plant, graphs, case, compile_it):
+    wan, (fault, words, replacement) = small("wan", torch.float16), FAULTS[case]
+    plant(Planted(fault=fault))
+    model = patched(wan.model, "planted")
+    sampled = wan.sample(compiled(model, fullgraph=True) if compile_it else model, steps=4)
+    wan.assert_matches_stock(sampled, FP16_TOLERANCE, steps=4)
+    assert f"planted {words} in block" in sampled.log and f"Redone with {replacement}." in sampled.log
+    assert sampled.attention["repeated_model_calls"] == 0
+    assert not compile_it or (ran_compiled(sampled) and len(graphs) == 1)
+
+
+def test_in_16_bits_a_failing_layer_leaves_its_kernel_at_its_next_call(small, plant):
+    wan = small("wan", torch.float16)
+    plant(Planted(fault=lambda out, call, n: faults.noise(out, call, n) if call.keys == 20 else out))
+    report = wan.sample(patched(wan.model, "planted"), steps=3).attention
+    assert report["calls"] == {"planted": 9 + 3, "native": 6}
+    assert report["redone"][0]["layers"] == [f"block {block}, call 2" for block in range(3)]
+    assert report["checked_calls"] == CALLS_A_STEP and 0 < report["worst_error"] < FP16_TOLERANCE
+
+
+def test_in_16_bits_even_a_cache_inside_the_model_keeps_no_damage(small, plant):
+    wan = small("wan", torch.float16)
+    plant(Planted(fault=faults.nan))
+    sampled = wan.sample(with_blocks_cached(patched(wan.model, "planted"), 0), steps=1)
+    wan.assert_matches_stock(sampled, FP16_TOLERANCE, steps=1)
+    assert "planted gave NaN or infinity in block 0" in sampled.log and "Redone with exact attention" in sampled.log
 
 
 def test_only_the_failing_layers_leave_the_fast_kernel_and_only_for_that_run(wan, plant):
@@ -102,26 +143,20 @@ def test_a_step_cache_never_keeps_a_damaged_result(wan, plant, cache_first):
 @pytest.mark.parametrize("first_cached", [0, 1])
 def test_a_cache_inside_the_model_that_keeps_the_damage_is_an_error(wan, plant, first_cached):
     plant(Planted(fault=faults.from_call(3, faults.nan)))
-    model, kept = patched(wan.model, "planted"), {}
-    for block in range(first_cached, 3):
-
-        def once(arguments, extra, block=block):
-            return kept.get(block) or kept.setdefault(block, extra["original_block"](arguments))
-
-        model.set_model_patch_replace(once, "dit", "double_block", block)
     with pytest.raises(NonFiniteError, match="remove the caching node"):
-        wan.sample(model, steps=1)
+        wan.sample(with_blocks_cached(patched(wan.model, "planted"), first_cached), steps=1)
 
 
+@pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize("backend", ["planted", "triton_int8", "native"])
-def test_when_exact_attention_fails_too_the_dtype_is_blamed(small, plant, backend):
+def test_when_exact_attention_fails_too_the_dtype_is_blamed(small, plant, backend, steps):
     plant(Planted())
     wan = small("wan", torch.float16)
     overflowing = with_override(
         wan.model, lambda attention, q, k, v, **kwargs: attention(q, k, v * 1e3 * 1e3, **kwargs)
     )
     with listening() as records, pytest.raises(NonFiniteError, match=r"dtype \(float16\) .* not attention.* bf16"):
-        wan.sample(patched(overflowing, backend), steps=3)
+        wan.sample(patched(overflowing, backend), steps=steps)
     assert "Redone" not in records[-1].getMessage()
 
 

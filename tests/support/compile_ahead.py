@@ -19,7 +19,7 @@ from triton.runtime.jit import JITFunction
 
 runpy.run_path(str(Path(__file__).parents[2] / "__init__.py"))["_import"]("attention")
 from sagepatch.attention.call import Call  # noqa: E402
-from sagepatch.attention.kernels import launch  # noqa: E402
+from sagepatch.attention.kernels import exact, launch  # noqa: E402
 
 
 class AbsentGpu:
@@ -62,7 +62,10 @@ def compile_case(generation, fp8, head_dim, options):
     mask = torch.ones(1, 1, 1, 300, dtype=q.dtype) if "keys" in options else mask
     call = Call(q, q, q, mask, 0.1, "causal" in options, "lse" in options)
     for tiles in launch.tiles_for(call, divmod(generation, 10), fp8):
-        launch.quantised_attention(call, fp8, tiles)
+        out, _ = launch.quantised_attention(call, fp8, tiles)
+        if not options:
+            flag = torch.zeros(1, dtype=torch.int32)
+            exact.redo_if_failed(call, out, flag, torch.zeros(1), 0.05, flag)
         for kernel in compiled:
             case = [generation, fp8, head_dim, options]
             yield {"case": case, "tiles": tiles.name, "kernel": kernel.name, **usage(kernel)}

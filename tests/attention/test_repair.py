@@ -1,0 +1,118 @@
+"""The kernel that redoes a failed call on the GPU, and what happens where it cannot be trusted."""
+
+import math
+
+import pytest
+import torch
+
+from sagepatch.attention import attend, repair
+from sagepatch.attention.call import Call
+from sagepatch.attention.kernels import exact
+from sagepatch.attention.repair import Repairer, Verdict
+from sagepatch.attention.run import ModelCall, Run
+from support import planted as faults
+from support.planted import Planted
+from support.tensors import DEVICE, OWN, bound, error, qkv
+
+
+def redone(q, k, v, scale=0.1):
+    repairer, out = Repairer(DEVICE, 0.05), torch.full(q.shape, torch.nan, dtype=q.dtype, device=DEVICE)
+    repairer.alarm.fill_(1)
+    repairer.redo_if_failed(out, Call(q, k, v, None, scale), None)
+    return out, repairer.take_verdict()
+
+
+def in_a_model_call(run, *tensors, **options):
+    with (call := ModelCall(run)).as_current():
+        return call.guarded(lambda: attend(*tensors, **options))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "scale"),
+    [
+        ({"queries": 1, "keys": 1}, 0.1),
+        ({"queries": 130, "keys": 129, "dim": 128, "dtype": torch.float16}, 0.1),
+        ({"queries": 65, "keys": 64, "dim": 40, "batch": 2, "heads": 4, "kv_heads": 2}, -0.2),
+        ({"dim": 32}, 1e9),
+    ],
+)
+def test_it_is_exact_on_views_of_any_shape(sizes, scale, monkeypatch):
+    monkeypatch.setattr(exact, "MOST_PROGRAMS", 3)
+    q, k, v = qkv(**sizes)
+    q, v = q.transpose(1, 2).contiguous().transpose(1, 2), v.repeat_interleave(2, 3)[..., 1::2]
+    out, verdict = redone(q, k, v, scale)
+    assert error(out, q, k, v, scale=scale) < bound("native", q.dtype) and verdict == Verdict(False, None, False)
+
+
+@pytest.mark.parametrize("poisoned", range(3), ids=["q", "k", "v"])
+def test_it_says_when_the_exact_result_is_not_finite(poisoned):
+    tensors = qkv()
+    tensors[poisoned][0, -1, 1, 5] = torch.nan
+    out, verdict = redone(*tensors)
+    assert verdict.beyond_repair and not out.isfinite().all()
+
+
+@pytest.mark.parametrize(("measured", "kept"), [(0.03125, True), (0.0625, False), (math.inf, False)])
+def test_only_a_result_over_the_bound_is_overwritten(measured, kept):
+    q, k, v = qkv()
+    repairer, out = Repairer(DEVICE, 0.05), torch.zeros_like(q)
+    repairer.redo_if_failed(out, Call(q, k, v, None, 0.1), torch.tensor(measured, device=DEVICE))
+    assert out.any() != kept
+    assert repairer.take_verdict() == Verdict(True, measured, False) and repairer.take_verdict() is None
+
+
+@pytest.mark.parametrize("broken", ["wrong", "raising", "always redoing"])
+def test_a_repair_kernel_that_fails_its_trial_leaves_the_work_to_python(plant, monkeypatch, broken):
+    redo = exact.redo_if_failed
+    replacements = {
+        "wrong": lambda call, out, *rest: redo(call, out, *rest) or out.mul_(1.1),
+        "raising": lambda *_: faults.raising(None, None, None),
+        "always redoing": lambda call, out, alarm, error, bound, beyond: redo(call, out, alarm, error, -1.0, beyond),
+    }
+    monkeypatch.setattr(exact, "redo_if_failed", replacements[broken])
+    monkeypatch.setattr(repair, "_passed_trial", {})
+    plant(Planted(fault=faults.nan))
+    run, tensors = Run(), qkv(keys=100)
+    assert error(in_a_model_call(run, *tensors, backend="planted"), *tensors) < bound("native")
+    assert run.report.repeated_model_calls == 1
+
+
+@pytest.mark.parametrize("options", [{"causal": True}, {"mask": torch.arange(100, device=DEVICE) < 50}], ids=list)
+def test_a_call_that_it_cannot_take_is_repeated_instead(plant, options):
+    plant(Planted(fault=faults.nan))
+    run, tensors = Run(), qkv(keys=100)
+    assert error(in_a_model_call(run, *tensors, backend="planted", **options), *tensors, **options) < bound("native")
+    assert run.report.repeated_model_calls == 1
+
+
+def test_nan_from_a_layer_that_is_repeated_is_not_blamed_on_the_next_or_on_the_model(plant):
+    plant(Planted(fault=lambda out, call, number: out if call.mask is None else out * torch.nan))
+    run, (q, k, v), mask = Run(), qkv(keys=100), torch.arange(100, device=DEVICE) < 50
+    with (call := ModelCall(run)).as_current():
+        out = call.guarded(lambda: attend(attend(q, k, v, mask=mask, backend="planted"), k, v, backend="planted"))
+    run.finish()
+    assert out.isfinite().all() and not run.exact_was_not_finite
+    assert list(run.report.redone.values()) == [["call 1"]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", OWN)
+def test_python_is_back_before_the_gpu_has_checked_and_redone_the_call(backend):
+    q, k, v = qkv(3000, 3000, heads=12, dim=128)
+    k[..., :3] *= 300  # Too wide a range for INT8.
+    in_a_model_call(Run(), q, k, v, backend=backend)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(4_000_000_000)
+    out = in_a_model_call(run := Run(), q, k, v, backend=backend)
+    assert not torch.cuda.current_stream().query()
+    run.finish()
+    assert list(run.report.redone) == [(backend, "was more than 5% off", "exact attention")]
+    assert error(out, q, k, v) < bound("native")
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("large")
+def test_offsets_past_32_bits():
+    q = torch.randn(1, 2**21 + 300, 8, 128, dtype=torch.bfloat16, device=DEVICE)
+    _, k, v = qkv(1, 128, heads=8, dim=128)
+    assert error(redone(q, k, v)[0][:, -400:], q[:, -400:], k, v, scale=0.1) < bound("native")
