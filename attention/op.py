@@ -36,6 +36,8 @@ def _attention(
 
 attention_op = torch.library.custom_op("sagepatch::attention", _attention, mutates_args=())
 _untraced_attention = torch._disable_dynamo(_attention)
+for _device_key in ("CPU", "CUDA"):  # Past `custom_op`'s own wrappers, which every call in a compiled block would pay.
+    attention_op._lib.impl("attention", _untraced_attention, _device_key)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
