@@ -5,7 +5,6 @@ import logging
 import math
 
 import torch
-from torch import Tensor
 
 from . import alarms, checking, selection
 from .backends import NATIVE
@@ -61,8 +60,10 @@ def _serve_layer(call: Call, request: Request, model_call: ModelCall) -> Result:
     layer = run.layer(model_call.step, model_call.block, model_call.position, *kind)
     model_call.position += 1
     candidate = layer.demoted_to or chosen
-    # A call that is being run again may have been fed another layer's NaN the first time.
-    if fault := run.repaired_fault(layer, inputs_were_sound=model_call.deferring and not model_call.rehearsing):
+    if model_call.rehearsing or not model_call.deferring:
+        layer.forget_unsound_input()
+    # A rehearsal leaves the verdict standing, so the GPU redoes it as it did the call that is rehearsed.
+    if not model_call.rehearsing and (fault := run.take_repaired_fault(layer)):
         candidate = _demote(layer, candidate, fault, call, request, run)
     while isinstance(outcome := _attempt(candidate, call, request, layer, model_call), str):
         candidate = _demote(layer, candidate, outcome, call, request, run)
@@ -82,12 +83,12 @@ def _attempt(candidate: Candidate, call: Call, request: Request, layer: Layer, m
     """The result, or what went wrong."""
     run, backend = model_call.run, candidate.backend
     run.backends_used.add((backend, call.device))
-    layer.backend, layer.rows = backend.name, min(call.queries, checking.ROWS)
+    layer.backend, layer.checked_rows = backend.name, min(call.queries, checking.ROWS)
     checked = run.checks and not selection.capturing(call.device)
     repairer = flags = call.alarm = None
     if checked and model_call.deferring:
         if backend is not NATIVE:
-            repairer = run.repairer(layer, call, Precision[request.precision].bound(call.q.dtype))
+            repairer = run.equip(layer, call, Precision[request.precision].bound(call.q.dtype))
         if repairer is None:
             flags = run.alarms(call.device)
             call.alarm = flags.slot(layer.number)
@@ -101,7 +102,10 @@ def _attempt(candidate: Candidate, call: Call, request: Request, layer: Layer, m
         if call.alarm is not None and not backend.sets_alarm:
             alarms.watch(result[0], call.alarm)
         if repairer is not None:
-            repairer.redo_if_failed(result[0], call, _error_if_due(result, call, layer, model_call))
+            if _check_is_due(layer, model_call):
+                with run.irregular():
+                    repairer.set_error(checking.sampled_error(result, call, layer.turn))
+            repairer.redo_if_failed(result[0], call)
         elif checked and (fault := _fault(result, backend is NATIVE, call, request, layer, model_call)):
             return fault
     except Exception as error:
@@ -138,20 +142,15 @@ def _fault(
         return None
     if lse is not None and not native and not (lse < math.inf).all():
         return "gave an LSE of NaN or infinity"
-    if native or (on_device := _error_if_due(result, call, layer, model_call)) is None:
+    if native or not _check_is_due(layer, model_call):
         return None
-    if (error := on_device.item()) == math.inf:
+    with run.irregular():
+        error = checking.sampled_error(result, call, layer.turn).item()
+    if error == math.inf:
         layer.verified = False
         # Output that is not finite sets its flag, and is dealt with when the model call is repeated.
         return "hid NaN or infinity in its input" if checking.is_finite(out) else None
     return run.judge(layer, error, Precision[request.precision].bound(out.dtype))
-
-
-def _error_if_due(result: Result, call: Call, layer: Layer, model_call: ModelCall) -> Tensor | None:
-    if model_call.rehearsing or not _check_is_due(layer, model_call.step):
-        return None
-    with model_call.run.irregular():
-        return checking.sampled_error(result, call, layer.calls + layer.number)
 
 
 def _demote(layer: Layer, failed: Candidate, fault: str, call: Call, request: Request, run: Run) -> Candidate:
@@ -170,11 +169,12 @@ def _demote(layer: Layer, failed: Candidate, fault: str, call: Call, request: Re
             safer = selection.next_safer(failed, call, request, run.report)
         replacement = safer.backend.name
     run.report.add_redo(failed.backend.name, fault, replacement, layer.name)
-    layer.demoted_to, layer.verified, layer.repairer = safer, False, None
+    layer.demoted_to = safer
+    layer.start_over()
     return safer
 
 
-def _check_is_due(layer: Layer, step: int | None) -> bool:
+def _check_is_due(layer: Layer, model_call: ModelCall) -> bool:
     """Until it passes, throughout its first step, then at intervals, staggered so that every step checks some."""
-    in_first_step = step is not None and step == layer.first_step
-    return not layer.verified or in_first_step or (layer.calls + layer.number) % CHECK_INTERVAL == 0
+    in_first_step = model_call.step is not None and model_call.step == layer.first_step
+    return not model_call.rehearsing and (not layer.verified or in_first_step or layer.turn % CHECK_INTERVAL == 0)

@@ -12,12 +12,12 @@ from . import admission
 from .backends import NATIVE
 from .backends.base import HALF_DTYPES, Candidate, interpreted, nvidia_generation, on_device_of
 from .call import Call
-from .errors import is_gpu_fault, is_out_of_memory
+from .errors import is_gpu_fault
 from .kernels.reference import reference_attention, worst_head_error
 from .precision import Precision
 
 LARGEST_HEAD_DIM = 128  # A wider tile does not fit a GeForce card's shared memory.
-_passed_trial: dict[tuple[torch.device, torch.dtype, int], bool] = {}
+_passed_trial: dict[tuple[object, ...], bool] = {}
 
 
 class Verdict(NamedTuple):
@@ -27,52 +27,70 @@ class Verdict(NamedTuple):
 
 
 class Repairer:
-    """For one layer with one kernel. Its flags are never cleared, so it is of no use after a failure."""
+    """For one layer with one kernel. After a failure it redoes every call, so it is then replaced."""
 
     def __init__(self, device: torch.device, bound: float) -> None:
         self.bound = bound
         self._words = torch.zeros(3, dtype=torch.int32, device=device)
         self.alarm, self._beyond_repair, error_bits = self._words.split(1)
         self._error = error_bits.view(torch.float32)
-        self._on_host = torch.empty(3, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        self._on_host = torch.zeros(3, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
         self._copied = torch.cuda.Event() if device.type == "cuda" else None
         self._unread = self._compared = False
 
-    def redo_if_failed(self, out: Tensor, call: Call, error: Tensor | None) -> None:
-        """Queued behind whatever sets the alarm and computes `error`."""
-        if error is not None:
-            self._error.copy_(error)
+    def set_error(self, error: Tensor) -> None:
+        self._error.copy_(error)
+        self._compared = True
+
+    def redo_if_failed(self, out: Tensor, call: Call) -> None:
+        """Queued behind whatever sets the alarm and the error."""
         with on_device_of(out):
             _kernel().redo_if_failed(call, out, self.alarm, self._error, self.bound, self._beyond_repair)
             self._on_host.copy_(self._words, non_blocking=True)
             if self._copied is not None:
                 self._copied.record()
-        self._unread, self._compared = True, error is not None
+        self._unread = True
 
-    def take_verdict(self) -> Verdict | None:
-        """On the latest call, once. By the layer's next call it is a model call old, and the GPU has work queued."""
+    def unread_verdict(self) -> Verdict | None:
+        """By the layer's next call it is a model call old, so the GPU has work queued while this waits."""
         if not self._unread:
             return None
-        self._unread = False
-        if self._copied is not None:
+        # A capture forbids waiting, and torch has waited for the GPU before it.
+        if self._copied is not None and not torch.cuda.is_current_stream_capturing():
             self._copied.synchronize()
         alarm, beyond_repair, _ = self._on_host.tolist()
         error = self._on_host.view(torch.float32)[2].item() if self._compared else None
         return Verdict(not alarm, error, bool(beyond_repair))
 
+    def take_verdict(self) -> Verdict | None:
+        verdict = self.unread_verdict()
+        self._unread = self._compared = False
+        return verdict
 
-def takes(call: Call) -> bool:
+
+def may_take(call: Call) -> bool:
     plain = call.mask is None and not call.causal and not call.wants_lse and call.v.shape[3] == call.head_dim
-    return plain and call.head_dim <= LARGEST_HEAD_DIM and call.q.dtype in HALF_DTYPES
+    fits = call.head_dim <= LARGEST_HEAD_DIM and call.q.dtype in HALF_DTYPES
+    return plain and fits and _passed_trial.get(_trial_key(call), True)
 
 
-def works_for(call: Call) -> bool:
-    """For a call that it takes. Tried once in a process."""
-    key = (call.device, call.q.dtype, call.head_dim)
-    if key not in _passed_trial:
-        runs_triton = nvidia_generation(call.device) >= 80 or interpreted(call.device)
-        _passed_trial[key] = runs_triton and _passes_trial(call)
-    return _passed_trial[key]
+def new_repairer(call: Call, bound: float) -> Repairer | None:
+    """For a call that it may take. The kernel is tried once in a process."""
+    key = _trial_key(call)
+    try:
+        if key not in _passed_trial:
+            runs_triton = nvidia_generation(call.device) >= 80 or interpreted(call.device)
+            _passed_trial[key] = runs_triton and _passes_trial(call)
+        return Repairer(call.device, bound) if _passed_trial[key] else None
+    except Exception as error:  # No Triton, one that cannot compile, or no pinned memory.
+        if is_gpu_fault(error):
+            raise
+        _passed_trial[key] = False
+        return None
+
+
+def _trial_key(call: Call) -> tuple[object, ...]:
+    return call.device, call.q.dtype, call.head_dim
 
 
 def _passes_trial(like: Call) -> bool:
@@ -80,17 +98,13 @@ def _passes_trial(like: Call) -> bool:
     call = admission.awkward_call(Candidate(NATIVE, "default"), like, *admission.AWKWARD_LENGTHS[0])
     exact, _ = reference_attention(call.q.cpu(), call.k.cpu(), call.v.cpu(), scale=call.scale)
     bound = Precision.exact.bound(call.q.dtype)
-    try:
-        for error in (0.0, math.inf):
-            repairer, out = Repairer(call.device, bound), torch.zeros_like(call.q)
-            repairer.redo_if_failed(out, call, torch.tensor(error, device=call.device))
-            right = worst_head_error(out.cpu(), exact) <= bound if error else not out.any()
-            if not right or repairer.take_verdict() != Verdict(True, error, False):
-                return False
-    except Exception as failure:  # No Triton, or one that cannot compile.
-        if is_gpu_fault(failure) or is_out_of_memory(failure):
-            raise
-        return False
+    for error in (0.0, math.inf):
+        repairer, out = Repairer(call.device, bound), torch.zeros_like(call.q)
+        repairer.set_error(torch.tensor(error, device=call.device))
+        repairer.redo_if_failed(out, call)
+        right = worst_head_error(out.cpu(), exact) <= bound if error else not out.any()
+        if not right or repairer.take_verdict() != Verdict(True, error, False):
+            return False
     return True
 
 

@@ -34,8 +34,21 @@ class Layer:
     demoted_to: Candidate | None = None
     head_groups: int = 1  # More after running out of memory.
     repairer: repair.Repairer | None = None
-    backend: str = ""  # Of its latest call, and the rows that a check of that call compares.
-    rows: int = 0
+    backend: str = ""  # Of its latest call.
+    checked_rows: int = 0
+
+    @property
+    def turn(self) -> int:
+        """Grows with each call, and differs among the layers."""
+        return self.calls + self.number
+
+    def start_over(self) -> None:
+        self.repairer, self.verified = None, False
+
+    def forget_unsound_input(self) -> None:
+        """Before a call is run again: the first time it may have been fed NaN that has since been cured."""
+        if self.repairer and (verdict := self.repairer.unread_verdict()) and verdict.beyond_repair:
+            self.start_over()
 
 
 class Run:
@@ -68,28 +81,28 @@ class Run:
                 self._alarms[device] = Alarms(device)
         return self._alarms[device]
 
-    def repairer(self, layer: Layer, call: Call, bound: float) -> repair.Repairer | None:
-        """None where Python has to wait for the checks, and redo the call itself."""
-        if layer.repairer is None and repair.takes(call):
+    def equip(self, layer: Layer, call: Call, bound: float) -> repair.Repairer | None:
+        """Gives the layer a repairer, unless Python has to wait for its checks and redo its calls."""
+        if layer.repairer is None and repair.may_take(call):
             started = time.perf_counter()
             with self.irregular():
-                layer.repairer = repair.Repairer(call.device, bound) if repair.works_for(call) else None
+                layer.repairer = repair.new_repairer(call, bound)
             self.report.add_preparation(compiling=time.perf_counter() - started)
         return layer.repairer
 
     def judge(self, layer: Layer, error: float, bound: float) -> str | None:
         """Records a comparison of finite results, and returns the fault if there is one."""
         layer.verified = error <= bound
-        self.report.add_check(layer.rows, error if layer.verified else 0.0)
+        self.report.add_check(layer.checked_rows, error if layer.verified else 0.0)
         return None if layer.verified else f"was more than {bound * 100:g}% off"
 
-    def repaired_fault(self, layer: Layer, inputs_were_sound: bool = True) -> str | None:
+    def take_repaired_fault(self, layer: Layer) -> str | None:
         """Why the GPU redid the layer's latest call, if it did and the layer's kernel is to blame."""
         if (repairer := layer.repairer) is None or (verdict := repairer.take_verdict()) is None:
             return None
         if verdict.beyond_repair:
-            self.exact_was_not_finite |= inputs_were_sound
-            layer.repairer, layer.verified = None, False
+            self.exact_was_not_finite = True
+            layer.start_over()
             return None
         if not verdict.was_finite:
             return NOT_FINITE
@@ -98,7 +111,7 @@ class Run:
     def finish(self) -> None:
         """Reads what is still unread: each layer's last verdict, and the flags of torch's own kernels."""
         for layer in self._layers.values():
-            if fault := self.repaired_fault(layer):
+            if fault := self.take_repaired_fault(layer):
                 self.report.add_redo(layer.backend, fault, "exact attention", layer.name)
         for alarms in self._alarms.values():
             alarms.wait_for_work_so_far()
@@ -123,7 +136,7 @@ class ModelCall:
     repeatable: bool = True
     block: int = NO_BLOCK
     position: int = 0
-    # True while someone will read the flags and repeat the call. Otherwise each output is looked at at once.
+    # True while someone will read the flags and verdicts later. Otherwise each output is looked at at once.
     deferring: bool = False
     rehearsing: bool = False
     served: int = 0
@@ -142,7 +155,7 @@ class ModelCall:
         self.block, self.position = block, 0
 
     def guarded(self, compute: Callable[[], Output]) -> Output:
-        """Runs `compute`, and again with care if any attention output was not finite."""
+        """Runs `compute`, and again with care if an attention output was not finite and the GPU could not redo it."""
         # Once exact attention was not finite it will be again, and repeating would double the cost of every step.
         if self.run.exact_was_not_finite or not self.repeatable:
             return compute()

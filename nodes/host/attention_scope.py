@@ -25,8 +25,8 @@ from .scope import ModelArguments, Options, Scope, patched_clone
 from .triton_advice import advise_on_triton
 
 KEY = "sagepatch.attention"
-# What an average call loses unless torch's own kernel serves it. One call in ten is checked, and each check leaves the
-# GPU idle for 1 to 2 ms until the host is ahead again: Flux on an H200.
+# What an average call loses unless torch's own kernel serves it. One call in ten is checked, which takes Python about
+# 1 ms, and where calls are this short Python hardly stays ahead of the GPU: Flux on an H200.
 CHECKING_MS = 0.15
 
 
@@ -84,6 +84,8 @@ class AttentionScope(Scope):
             raise
         finally:
             self._overrides.end_run()
+            with contextlib.suppress(RuntimeError):  # A GPU that has crashed.
+                self._run.finish()  # A cancelled run, too, reports what was redone.
             if self._model_calls and (self._run.report.calls or self._run.report.notes):
                 self._publish()
 

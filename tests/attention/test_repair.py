@@ -18,7 +18,7 @@ from support.tensors import DEVICE, OWN, bound, error, qkv
 def redone(q, k, v, scale=0.1):
     repairer, out = Repairer(DEVICE, 0.05), torch.full(q.shape, torch.nan, dtype=q.dtype, device=DEVICE)
     repairer.alarm.fill_(1)
-    repairer.redo_if_failed(out, Call(q, k, v, None, scale), None)
+    repairer.redo_if_failed(out, Call(q, k, v, None, scale))
     return out, repairer.take_verdict()
 
 
@@ -56,7 +56,8 @@ def test_it_says_when_the_exact_result_is_not_finite(poisoned):
 def test_only_a_result_over_the_bound_is_overwritten(measured, kept):
     q, k, v = qkv()
     repairer, out = Repairer(DEVICE, 0.05), torch.zeros_like(q)
-    repairer.redo_if_failed(out, Call(q, k, v, None, 0.1), torch.tensor(measured, device=DEVICE))
+    repairer.set_error(torch.tensor(measured, device=DEVICE))
+    repairer.redo_if_failed(out, Call(q, k, v, None, 0.1))
     assert out.any() != kept
     assert repairer.take_verdict() == Verdict(True, measured, False) and repairer.take_verdict() is None
 
@@ -66,7 +67,7 @@ def test_a_repair_kernel_that_fails_its_trial_leaves_the_work_to_python(plant, m
     redo = exact.redo_if_failed
     replacements = {
         "wrong": lambda call, out, *rest: redo(call, out, *rest) or out.mul_(1.1),
-        "raising": lambda *_: faults.raising(None, None, None),
+        "raising": lambda *_: faults.out_of_memory(None, None, None),
         "always redoing": lambda call, out, alarm, error, bound, beyond: redo(call, out, alarm, error, -1.0, beyond),
     }
     monkeypatch.setattr(exact, "redo_if_failed", replacements[broken])
@@ -108,6 +109,18 @@ def test_python_is_back_before_the_gpu_has_checked_and_redone_the_call(backend):
     run.finish()
     assert list(run.report.redone) == [(backend, "was more than 5% off", "exact attention")]
     assert error(out, q, k, v) < bound("native")
+
+
+@pytest.mark.gpu
+def test_a_model_call_can_be_captured_after_its_warm_up():
+    run, graph, stream, tensors = Run(), torch.cuda.CUDAGraph(), torch.cuda.Stream(), qkv(1024, 1024, dim=128)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        in_a_model_call(run, *tensors, backend="triton_int8")
+    with torch.cuda.graph(graph, stream=stream):
+        out = in_a_model_call(run, *tensors, backend="triton_int8")
+    graph.replay()
+    assert error(out, *tensors) < bound("triton_int8") and run.report.checked_calls == 1
 
 
 @pytest.mark.gpu

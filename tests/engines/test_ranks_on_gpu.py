@@ -5,7 +5,7 @@ import pytest
 from engines.torchrun import RANK_SCRIPT, assert_served, launch, outcomes
 from support.tensors import bound
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("ranks")]
 
 
 @pytest.fixture(scope="module")

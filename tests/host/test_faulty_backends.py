@@ -1,8 +1,11 @@
 """Planted faults, eager and compiled: the latent stays right and the report names the backend."""
 
+from unittest.mock import Mock
+
 import comfy.model_prefetch
 import pytest
 import torch
+from comfy.model_management import InterruptProcessingException
 from comfy_extras.nodes_easycache import EasyCacheNode
 from comfy_extras.nodes_flux import FluxKVCache
 
@@ -74,6 +77,35 @@ def test_in_16_bits_a_failing_layer_leaves_its_kernel_at_its_next_call(small, pl
     assert report["calls"] == {"planted": 9 + 3, "native": 6}
     assert report["redone"][0]["layers"] == [f"block {block}, call 2" for block in range(3)]
     assert report["checked_calls"] == CALLS_A_STEP and 0 < report["worst_error"] < FP16_TOLERANCE
+
+
+def test_in_16_bits_two_faulty_kernels_are_not_blamed_on_the_compiler(small, plant, graphs, monkeypatch):
+    wan, sizes = small("wan", torch.float16), {"latent": (16, 3, 14, 16), "text": (128, 64), "steps": 3}
+    plant(Planted(fault=faults.noise))
+    plant(Planted("safer", faults.noise, "high"))
+    faults.slow_down_native(monkeypatch, 0.03)
+    first, second = (wan.sample(compiled(patched(wan.model, "planted")), **sizes) for _ in range(2))
+    assert ran_compiled(first) and torch.equal(first.latent, second.latent)
+    assert first.attention["calls"] == {"planted": 6, "safer": 6, "native": 6}
+    wan.assert_matches_stock(first, FP16_TOLERANCE, **sizes)
+
+
+def test_in_16_bits_nan_from_a_miscompiled_block_is_not_blamed_on_the_model(small, plant, graphs):
+    wan = small("wan", torch.float16)
+    plant(Planted())
+    poisoned = lambda x: x * torch.nan if torch.is_tensor(x) and x.ndim == 3 else x  # noqa: E731
+    graphs.backend = lambda graph: lambda *inputs: graph(*map(poisoned, inputs))
+    sampled = wan.sample(compiled(patched(wan.model, "planted")))
+    assert sampled.compile["check_failed"] and not sampled.attention["notes"] and not sampled.attention["redone"]
+    wan.assert_matches_stock(sampled, FP16_TOLERANCE)
+
+
+def test_in_16_bits_a_cancelled_run_still_names_the_faulty_kernel(small, plant):
+    wan = small("wan", torch.float16)
+    plant(Planted(fault=faults.noise))
+    with listening() as records, pytest.raises(InterruptProcessingException):
+        wan.sample(patched(wan.model, "planted"), callback=Mock(side_effect=InterruptProcessingException))
+    assert "planted was more than 5% off in block 0" in records[-1].getMessage()
 
 
 def test_in_16_bits_even_a_cache_inside_the_model_keeps_no_damage(small, plant):
