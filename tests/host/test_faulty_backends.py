@@ -108,6 +108,18 @@ def test_in_16_bits_a_cancelled_run_still_names_the_faulty_kernel(small, plant):
     assert "planted was more than 5% off in block 0" in records[-1].getMessage()
 
 
+def test_in_16_bits_neither_a_step_cache_nor_nan_to_num_keeps_damage(small, plant):
+    def hiding_and_cached(model):
+        hiding = with_override(model, lambda attention, *args, **kwargs: attention(*args, **kwargs).nan_to_num())
+        return EasyCacheNode.execute(hiding, 0.6, 0.0, 1.0, False)[0]
+
+    wan = small("wan", torch.float16)
+    plant(Planted(fault=faults.from_call(CALLS_A_STEP + 2, lambda out, call, number: out * torch.nan)))
+    sampled = wan.sample(hiding_and_cached(patched(wan.model, "planted")), steps=10)
+    assert sampled.error_against(wan.sample(hiding_and_cached(wan.model), steps=10)) < FP16_TOLERANCE
+    assert "planted gave NaN or infinity" in sampled.log and sampled.attention["repeated_model_calls"] == 0
+
+
 def test_in_16_bits_even_a_cache_inside_the_model_keeps_no_damage(small, plant):
     wan = small("wan", torch.float16)
     plant(Planted(fault=faults.nan))
