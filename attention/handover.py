@@ -71,10 +71,16 @@ def _readable(x: Tensor, limits: Limits, always_dense: bool) -> Tensor:
     reach = _reach_of_aligned_rows(x.shape, x.stride(), x.element_size())
     if x.data_ptr() % 16 == 0 and reach < (math.inf if limits.offsets_64_bit else OFFSET_LIMIT):
         return x
-    if x.shape[0] == 1 and x.stride(0) == 0:  # As Inductor hands it over in torch 2.7.
-        span = max(1, *(size * stride for size, stride in zip(x.shape, x.stride(), strict=True)))
-        return _readable(x.as_strided(x.shape, (span, *x.stride()[1:])), limits, always_dense)
+    if (strides := _without_idle_strides(x.shape, x.stride())) != x.stride():
+        return _readable(x.as_strided(x.shape, strides), limits, always_dense)
     return _dense(x)
+
+
+def _without_idle_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
+    """An axis of size 1 may have any stride. Inductor in torch 2.7 gives it 0, which kernels refuse."""
+    span = max((size * stride for size, stride in zip(shape, strides, strict=True) if size > 1), default=1)
+    outer = (stride if size > 1 else span for size, stride in zip(shape[:3], strides, strict=False))
+    return *outer, strides[3]
 
 
 @functools.lru_cache(1024)

@@ -25,14 +25,15 @@ def test_a_view_that_a_kernel_could_misread_is_copied(plant, monkeypatch, view):
     assert handed.q.data_ptr() == q.data_ptr() and handed.v.is_contiguous() and handed.v.storage_offset() == 0
 
 
-def test_a_batch_of_one_needs_no_copy_for_its_stride_of_zero(plant):
-    backend, (q, k, v) = plant(Planted()), qkv()
+@pytest.mark.parametrize("axis", range(3), ids=["batch", "queries", "heads"])
+def test_an_axis_of_size_one_needs_no_copy_for_its_stride_of_zero(plant, axis):
+    backend, (q, k, v) = plant(Planted()), qkv(**{"batch": 2, ["batch", "queries", "heads"][axis]: 1})
     q = torch.cat([q, q], dim=2)[:, :, q.shape[2] :]
-    from_inductor = q.as_strided(q.shape, (0, *q.stride()[1:]))
+    from_inductor = q.as_strided(q.shape, [0 if each == axis else q.stride(each) for each in range(4)])
     v = v.as_strided(v.shape, (0, 0, 0, 0))
     assert error(served_by("planted", from_inductor, k, v), q, k, v) < 0.01
     (handed,) = backend.handed
-    assert (handed.q.data_ptr(), handed.q.stride()) == (q.data_ptr(), q.stride()) and handed.v.is_contiguous()
+    assert handed.q.data_ptr() == q.data_ptr() and all(handed.q.stride()) and handed.v.is_contiguous()
 
 
 def test_dense_tensors_past_the_offset_limit_are_split_by_heads_and_batch(plant, monkeypatch):
