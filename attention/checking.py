@@ -21,18 +21,24 @@ def sampled_rows(queries: int, turn: int) -> list[int]:
     return spread + list(range(span, queries))
 
 
-def sampled_error(result: Result, call: Call, turn: int) -> Tensor:
-    """An error in the LSE counts too: it is the relative error of this result's weight when a ring merges it."""
-    out, lse = result
-    rows = torch.tensor(sampled_rows(call.queries, turn), device="cpu").to(call.device, non_blocking=True)
-    sample = call.query_rows(rows)
-    sample.wants_lse = lse is not None
-    exact, exact_lse = run_candidate(reference_for(sample), sample, Request())
-    error = worst_head_error_on_device(out[:, rows], exact)
-    if lse is None or exact_lse is None:
-        return error
-    off = torch.where(lse[:, :, rows] == exact_lse, 0, lse[:, :, rows] - exact_lse)  # Both can be minus infinity.
-    return error.maximum(off.square().mean(2).sqrt().nan_to_num(torch.inf, torch.inf).max())
+class Sample:
+    """Exact attention for some rows of a call. It is taken before the kernel runs."""
+
+    def __init__(self, call: Call, turn: int) -> None:
+        self.rows = torch.tensor(sampled_rows(call.queries, turn), device="cpu").to(call.device, non_blocking=True)
+        sample = call.query_rows(self.rows)
+        sample.wants_lse = call.wants_lse
+        self._exact, self._exact_lse = run_candidate(reference_for(sample), sample, Request())
+
+    def error_of(self, result: Result) -> Tensor:
+        """An error in the LSE counts too: it is the relative error of this result's weight when a ring merges it."""
+        out, lse = result
+        error = worst_head_error_on_device(out[:, self.rows], self._exact)
+        if lse is None or self._exact_lse is None:
+            return error
+        lse = lse[:, :, self.rows]
+        off = torch.where(lse == self._exact_lse, 0, lse - self._exact_lse)  # Both can be minus infinity.
+        return error.maximum(off.square().mean(2).sqrt().nan_to_num(torch.inf, torch.inf).max())
 
 
 def is_finite(x: Tensor) -> bool:

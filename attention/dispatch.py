@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from . import alarms, checking, selection
+from . import alarms, checking, repair, selection
 from .backends import NATIVE
 from .backends.base import Candidate
 from .call import Call, Result
@@ -83,36 +83,46 @@ def _attempt(candidate: Candidate, call: Call, request: Request, layer: Layer, m
     """The result, or what went wrong."""
     run, backend = model_call.run, candidate.backend
     run.backends_used.add((backend, call.device))
-    layer.backend, layer.checked_rows = backend.name, min(call.queries, checking.ROWS)
     checked = run.checks and not selection.capturing(call.device)
-    repairer = flags = call.alarm = None
+    repairer = flags = sample = call.alarm = None
     if checked and model_call.deferring:
         if backend is not NATIVE:
-            repairer = run.equip(layer, call, Precision[request.precision].bound(call.q.dtype))
+            repairer = run.equip(layer, backend, call, request.precision)
         if repairer is None:
             flags = run.alarms(call.device)
             call.alarm = flags.slot(layer.number)
         else:
             call.alarm = repairer.alarm
     try:
+        if checked and backend is not NATIVE and _check_is_due(layer, model_call):
+            with run.irregular():
+                sample = checking.Sample(call, layer.turn)
+            layer.checked_rows = len(sample.rows)
         if layer.head_groups > 1:
             result = run_in_head_groups(candidate, call, request, layer.head_groups)
         else:
             result = run_candidate(candidate, call, request)
         if call.alarm is not None and not backend.sets_alarm:
             alarms.watch(result[0], call.alarm)
-        if repairer is not None:
-            if _check_is_due(layer, model_call):
-                with run.irregular():
-                    repairer.set_error(checking.sampled_error(result, call, layer.turn))
-            repairer.redo_if_failed(result[0], call)
-        elif checked and (fault := _fault(result, backend is NATIVE, call, request, layer, model_call)):
-            return fault
+        if repairer is None:
+            if checked and (fault := _fault(result, sample, backend is NATIVE, call, request, layer, model_call)):
+                return fault
+        elif sample is not None:
+            with run.irregular():
+                repairer.set_error(sample.error_of(result))
     except Exception as error:
         if is_gpu_fault(error) or _nothing_is_left(candidate, error, call, layer):
             raise
         return as_fault(error)
 
+    if repairer is not None:
+        try:
+            repairer.redo_if_failed(result[0], call)
+        except Exception as error:  # No fault of the backend's.
+            repair.give_up_after(error, call)
+            layer.start_over()
+            del result
+            return _attempt(candidate, call, request, layer, model_call)
     if flags is not None:
         if backend is not NATIVE:  # Nothing could replace torch's own kernel, so its flag need not hold up the step.
             flags.wait_for_work_so_far()
@@ -127,7 +137,13 @@ def _nothing_is_left(failed: Candidate, error: Exception, call: Call, layer: Lay
 
 
 def _fault(
-    result: Result, native: bool, call: Call, request: Request, layer: Layer, model_call: ModelCall
+    result: Result,
+    sample: checking.Sample | None,
+    native: bool,
+    call: Call,
+    request: Request,
+    layer: Layer,
+    model_call: ModelCall,
 ) -> str | None:
     """The checks that wait for the GPU."""
     run, (out, lse) = model_call.run, result
@@ -142,10 +158,10 @@ def _fault(
         return None
     if lse is not None and not native and not (lse < math.inf).all():
         return "gave an LSE of NaN or infinity"
-    if native or not _check_is_due(layer, model_call):
+    if sample is None:
         return None
     with run.irregular():
-        error = checking.sampled_error(result, call, layer.turn).item()
+        error = sample.error_of(result).item()
     if error == math.inf:
         layer.verified = False
         # Output that is not finite sets its flag, and is dealt with when the model call is repeated.

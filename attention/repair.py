@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import admission
-from .backends import NATIVE
-from .backends.base import HALF_DTYPES, Candidate, interpreted, nvidia_generation, on_device_of
+from . import admission, crashes
+from .backends import BACKENDS, NATIVE
+from .backends.base import HALF_DTYPES, Backend, Candidate, interpreted, nvidia_generation, on_device_of
 from .call import Call
 from .errors import is_gpu_fault
 from .kernels.reference import reference_attention, worst_head_error
@@ -18,6 +18,19 @@ from .precision import Precision
 
 LARGEST_HEAD_DIM = 128  # A wider tile does not fit a GeForce card's shared memory.
 _passed_trial: dict[tuple[object, ...], bool] = {}
+
+
+class _RedoKernel(Backend):
+    """Serves no call. It is the name under which a crash in the trial is remembered."""
+
+    name = "redo"
+    strikes = BACKENDS["triton_int8"].strikes
+
+    def build(self) -> str:
+        return BACKENDS["triton_int8"].build()
+
+
+REDO_KERNEL = _RedoKernel()
 
 
 class Verdict(NamedTuple):
@@ -74,19 +87,35 @@ def may_take(call: Call) -> bool:
     return plain and fits and _passed_trial.get(_trial_key(call), True)
 
 
+def is_untried(call: Call) -> bool:
+    return _trial_key(call) not in _passed_trial
+
+
 def new_repairer(call: Call, bound: float) -> Repairer | None:
     """For a call that it may take. The kernel is tried once in a process."""
     key = _trial_key(call)
     try:
         if key not in _passed_trial:
-            runs_triton = nvidia_generation(call.device) >= 80 or interpreted(call.device)
-            _passed_trial[key] = runs_triton and _passes_trial(call)
+            _passed_trial[key] = _is_admitted(call)
         return Repairer(call.device, bound) if _passed_trial[key] else None
     except Exception as error:  # No Triton, one that cannot compile, or no pinned memory.
-        if is_gpu_fault(error):
-            raise
-        _passed_trial[key] = False
+        give_up_after(error, call)
         return None
+
+
+def give_up_after(error: Exception, call: Call) -> None:
+    """From now on Python checks such calls."""
+    if is_gpu_fault(error):
+        raise error
+    _passed_trial[_trial_key(call)] = False
+
+
+def _is_admitted(like: Call) -> bool:
+    runs_triton = nvidia_generation(like.device) >= 80 or interpreted(like.device)
+    if not runs_triton or crashes.earlier_crash(REDO_KERNEL, like.device):
+        return False
+    with crashes.watched(REDO_KERNEL, like.device):
+        return _passes_trial(like)
 
 
 def _trial_key(call: Call) -> tuple[object, ...]:

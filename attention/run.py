@@ -14,6 +14,7 @@ from .alarms import Alarms
 from .backends.base import Backend, Candidate
 from .call import Call
 from .errors import NOT_FINITE, NonFiniteError, describe, is_gpu_fault
+from .precision import Precision
 from .report import Report
 from .request import Request
 
@@ -34,8 +35,8 @@ class Layer:
     demoted_to: Candidate | None = None
     head_groups: int = 1  # More after running out of memory.
     repairer: repair.Repairer | None = None
-    backend: str = ""  # Of its latest call.
-    checked_rows: int = 0
+    backend: str = ""  # The one that its repairer watches.
+    checked_rows: int = 0  # In each check.
 
     @property
     def turn(self) -> int:
@@ -81,13 +82,15 @@ class Run:
                 self._alarms[device] = Alarms(device)
         return self._alarms[device]
 
-    def equip(self, layer: Layer, call: Call, bound: float) -> repair.Repairer | None:
+    def equip(self, layer: Layer, backend: Backend, call: Call, precision: str) -> repair.Repairer | None:
         """Gives the layer a repairer, unless Python has to wait for its checks and redo its calls."""
         if layer.repairer is None and repair.may_take(call):
-            started = time.perf_counter()
+            started, is_trial = time.perf_counter(), repair.is_untried(call)
             with self.irregular():
-                layer.repairer = repair.new_repairer(call, bound)
-            self.report.add_preparation(compiling=time.perf_counter() - started)
+                layer.repairer = repair.new_repairer(call, Precision[precision].bound(call.q.dtype))
+            layer.backend = backend.name
+            if is_trial:
+                self.report.add_preparation(compiling=time.perf_counter() - started)
         return layer.repairer
 
     def judge(self, layer: Layer, error: float, bound: float) -> str | None:

@@ -79,13 +79,13 @@ class AttentionScope(Scope):
                 yield
             if not self._run.report.calls:
                 self._run.report.add_note(self._why_no_calls())
-        except Exception as error:
+        except BaseException as error:
             self._run.remember_crash(error)
+            with contextlib.suppress(RuntimeError):  # A GPU that has crashed.
+                self._run.finish()  # A cancelled run, too, reports what was redone.
             raise
         finally:
             self._overrides.end_run()
-            with contextlib.suppress(RuntimeError):  # A GPU that has crashed.
-                self._run.finish()  # A cancelled run, too, reports what was redone.
             if self._model_calls and (self._run.report.calls or self._run.report.notes):
                 self._publish()
 

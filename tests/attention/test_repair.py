@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from sagepatch.attention import attend, repair
+from sagepatch.attention import attend, crashes, repair
 from sagepatch.attention.call import Call
 from sagepatch.attention.kernels import exact
 from sagepatch.attention.repair import Repairer, Verdict
@@ -76,6 +76,37 @@ def test_a_repair_kernel_that_fails_its_trial_leaves_the_work_to_python(plant, m
     run, tensors = Run(), qkv(keys=100)
     assert error(in_a_model_call(run, *tensors, backend="planted"), *tensors) < bound("native")
     assert run.report.repeated_model_calls == 1
+
+
+def test_a_trial_that_crashed_the_gpu_is_not_made_again_at_the_next_start(plant, monkeypatch):
+    def crash(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(exact, "redo_if_failed", crash)
+    monkeypatch.setattr(repair, "_passed_trial", {})
+    backend, tensors = plant(Planted()), qkv(keys=100)
+    with pytest.raises(RuntimeError, match="illegal"):
+        in_a_model_call(Run(), *tensors, backend="planted")
+    assert crashes.earlier_crash(repair.REDO_KERNEL, DEVICE) and not crashes.earlier_crash(backend, DEVICE)
+    assert error(in_a_model_call(Run(), *tensors, backend="planted"), *tensors) < bound("native")
+
+
+@pytest.mark.parametrize("fault", [None, faults.noise])
+def test_a_later_error_in_the_kernel_hands_the_checks_to_python_and_blames_no_backend(plant, monkeypatch, fault):
+    monkeypatch.setattr(repair, "_passed_trial", {})
+    backend, tensors = plant(Planted()), qkv(keys=100)
+    in_a_model_call(Run(), *tensors, backend="planted")
+    monkeypatch.setattr(exact, "redo_if_failed", lambda *_: 1 / 0)
+    backend.fault = fault
+    assert error(in_a_model_call(run := Run(), *tensors, backend="planted"), *tensors) < bound("native")
+    assert [why for _, why, _ in run.report.redone] == ["was more than 5% off"] * bool(fault)
+
+
+def test_only_the_trial_counts_as_compiling(plant):
+    plant(Planted())
+    for run in (Run(), Run()):
+        in_a_model_call(run, *qkv(keys=100), backend="planted")
+    assert run.report.compiling_seconds == 0
 
 
 @pytest.mark.parametrize("options", [{"causal": True}, {"mask": torch.arange(100, device=DEVICE) < 50}], ids=list)
