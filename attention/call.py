@@ -21,6 +21,9 @@ class Call:
     wants_lse: bool = False
     # A one-element int32 tensor. A backend that declares `sets_alarm` writes 1 there on non-finite output.
     alarm: Tensor | None = None
+    # Nobody reads these three tensor objects after the call. Others may still share their memory.
+    owns_inputs: bool = False
+    frees_inputs: bool = False  # The backend may `free` each once it has read it, so the call cannot be made again.
     # Read from the tensors once: a short call asks for them some forty times.
     device: torch.device = field(init=False)
     batch: int = field(init=False)
@@ -97,6 +100,11 @@ class Call:
         if self.mask is None or self.mask.shape[axis] == 1:
             return self.mask
         return self.mask[(slice(None),) * axis + (index,)]
+
+
+def free(x: Tensor) -> None:
+    """Lets go of an owned tensor's memory. Its shape stays, and it holds NaN, so that a late read cannot go unseen."""
+    x.data = x.new_full((), torch.nan).expand(x.shape)
 
 
 def with_causal_triangle(mask: Tensor | None, rows: Tensor, keys: int) -> Tensor:

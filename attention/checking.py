@@ -22,7 +22,7 @@ def sampled_rows(queries: int, turn: int) -> list[int]:
 
 
 class Sample:
-    """Exact attention for some rows of a call. It is taken before the kernel runs."""
+    """Exact attention for some rows of a call. It is taken before the kernel runs, which may free the inputs."""
 
     def __init__(self, call: Call, turn: int) -> None:
         self.rows = torch.tensor(sampled_rows(call.queries, turn), device="cpu").to(call.device, non_blocking=True)

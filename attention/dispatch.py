@@ -63,9 +63,13 @@ def _serve_layer(call: Call, request: Request, model_call: ModelCall) -> Result:
     if model_call.rehearsing or not model_call.deferring:
         layer.forget_unsound_input()
     # A rehearsal leaves the verdict standing, so the GPU redoes it as it did the call that is rehearsed.
-    if not model_call.rehearsing and (fault := run.take_repaired_fault(layer)):
+    if not model_call.rehearsing and (fault := run.take_earlier_fault(layer)):
         candidate = _demote(layer, candidate, fault, call, request, run)
+    call.frees_inputs = call.owns_inputs and _may_free_inputs(candidate, call, request, layer, model_call)
     while isinstance(outcome := _attempt(candidate, call, request, layer, model_call), str):
+        if call.frees_inputs:
+            outcome = _leave_to_the_repeat(outcome, call, layer, model_call)
+            break
         candidate = _demote(layer, candidate, outcome, call, request, run)
 
     if not model_call.rehearsing:
@@ -79,6 +83,29 @@ def _serve_layer(call: Call, request: Request, model_call: ModelCall) -> Result:
     return outcome
 
 
+def _may_free_inputs(candidate: Candidate, call: Call, request: Request, layer: Layer, model_call: ModelCall) -> bool:
+    """Only while the whole model call can be repeated, since nothing else could then redo the call."""
+    repeatable = model_call.deferring and not model_call.rehearsing and model_call.run.checks
+    handed_as_it_is = layer.head_groups == 1 and request.layout != "HND" and request.permute_fix == "auto"
+    return (
+        repeatable
+        and handed_as_it_is
+        and layer.repairer is None
+        and candidate.backend.gains_by_freeing(call)
+        and not selection.capturing(call.device)
+    )
+
+
+def _leave_to_the_repeat(fault: str, call: Call, layer: Layer, model_call: ModelCall) -> Result:
+    """Raises the layer's flag. The zeros only carry the model to the end of a call that is thrown away."""
+    layer.fault_without_inputs, flags = fault, model_call.run.alarms(call.device)
+    flags.slot(layer.number).fill_(1)
+    flags.wait_for_work_so_far()
+    model_call.unread.add(call.device)
+    out, lse = call.empty_result()
+    return out.zero_(), lse
+
+
 def _attempt(candidate: Candidate, call: Call, request: Request, layer: Layer, model_call: ModelCall) -> Result | str:
     """The result, or what went wrong."""
     run, backend = model_call.run, candidate.backend
@@ -86,7 +113,7 @@ def _attempt(candidate: Candidate, call: Call, request: Request, layer: Layer, m
     checked = run.checks and not selection.capturing(call.device)
     repairer = flags = sample = call.alarm = None
     if checked and model_call.deferring:
-        if backend is not NATIVE:
+        if backend is not NATIVE and not call.frees_inputs:
             repairer = run.equip(layer, backend, call, request.precision)
         if repairer is None:
             flags = run.alarms(call.device)

@@ -11,6 +11,15 @@ from .errors import BadInputError
 from .request import LAYOUTS, Request, check_choice, check_devices, check_tensors
 
 
+def _checked_call(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, causal: bool = False, lse: bool = False
+) -> Call:
+    check_tensors(q, k, v, mask, scale)
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.ndim)]
+    return Call(q, k, v, mask, max(q.shape[3], 1) ** -0.5 if scale is None else scale, causal, lse)
+
+
 def _attention(
     q: Tensor,
     k: Tensor,
@@ -26,10 +35,7 @@ def _attention(
     block: int,
 ) -> tuple[Tensor, Tensor]:
     """NHD in, dense NHD out. Without `return_lse` the second result is empty."""
-    check_tensors(q, k, v, mask, scale)
-    if mask is not None:
-        mask = mask[(None,) * (4 - mask.ndim)]
-    call = Call(q, k, v, mask, max(q.shape[3], 1) ** -0.5 if scale is None else scale, causal, return_lse)
+    call = _checked_call(q, k, v, mask, scale, causal, return_lse)
     out, lse = serve(call, Request(backend, precision, layout, permute_fix), block)
     return out, q.new_empty(0, dtype=torch.float32) if lse is None else lse
 
@@ -42,11 +48,24 @@ for _device_key in ("CPU", "CUDA"):  # Past `custom_op`'s own wrappers, which ev
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     """The op's arguments. Plain inference skips the dispatcher, whose 30 µs show on SDXL's short calls."""
+    return (_untraced_attention if is_plain_inference(q, k, v, mask) else attention_op)(q, k, v, mask, *rest)
+
+
+def is_plain_inference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or q.is_meta:
-        return attention_op(q, k, v, mask, *rest)
+        return False
     # A subclass, such as a tensor that is still being gathered, needs the dispatcher to unwrap it.
-    plain = type(q) is type(k) is type(v) is Tensor and (mask is None or type(mask) is Tensor)
-    return (_untraced_attention if plain else attention_op)(q, k, v, mask, *rest)
+    return type(q) is type(k) is type(v) is Tensor and (mask is None or type(mask) is Tensor)
+
+
+@torch._disable_dynamo
+def attention_on_owned(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, request: Request, block: int
+) -> Tensor:
+    """In plain inference, for tensors that are no views and that the caller never reads again."""
+    call = _checked_call(q, k, v, mask, scale)
+    call.owns_inputs = True
+    return serve(call, request, block)[0]
 
 
 @attention_op.register_fake

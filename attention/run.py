@@ -35,6 +35,7 @@ class Layer:
     demoted_to: Candidate | None = None
     head_groups: int = 1  # More after running out of memory.
     repairer: repair.Repairer | None = None
+    fault_without_inputs: str | None = None  # Of a call that had freed them, until the model call's repeat gets here.
     backend: str = ""  # The one that its repairer watches.
     checked_rows: int = 0  # In each check.
 
@@ -99,8 +100,11 @@ class Run:
         self.report.add_check(layer.checked_rows, error if layer.verified else 0.0)
         return None if layer.verified else f"was more than {bound * 100:g}% off"
 
-    def take_repaired_fault(self, layer: Layer) -> str | None:
-        """Why the GPU redid the layer's latest call, if it did and the layer's kernel is to blame."""
+    def take_earlier_fault(self, layer: Layer) -> str | None:
+        """Why the layer's latest call failed, if Python could not redo it then and the layer's kernel is to blame."""
+        if fault := layer.fault_without_inputs:
+            layer.fault_without_inputs = None
+            return fault
         if (repairer := layer.repairer) is None or (verdict := repairer.take_verdict()) is None:
             return None
         if verdict.beyond_repair:
@@ -114,7 +118,7 @@ class Run:
     def finish(self) -> None:
         """Reads what is still unread: each layer's last verdict, and the flags of torch's own kernels."""
         for layer in self._layers.values():
-            if fault := self.take_repaired_fault(layer):
+            if layer.repairer and (fault := self.take_earlier_fault(layer)):
                 self.report.add_redo(layer.backend, fault, "exact attention", layer.name)
         for alarms in self._alarms.values():
             alarms.wait_for_work_so_far()

@@ -82,6 +82,10 @@ class Backend:
         """The ways in which it can run this call. The plan times each."""
         return ("",)
 
+    def gains_by_freeing(self, call: Call) -> bool:
+        """Would its peak of memory be much lower with `Call.frees_inputs`?"""
+        return False
+
     def problems(self, device: torch.device) -> list[str]:
         """Why this machine cannot run the backend at all."""
         if problems := self.device_problems(device):

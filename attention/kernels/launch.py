@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..call import Call, Result
 from . import forward, packing
-from .packed import Packed, expanded_mask, pack_keys_and_values
+from .packed import Packed, PackedQueries, expanded_mask, pack_keys_and_values, pack_queries
 from .starter import TRITON, start
 from .tiles import Tiles, padded_head_dim, portable_tiles, specialised_tiles
 
@@ -41,52 +41,56 @@ def _unread_alarm(device: torch.device) -> Tensor:
     return torch.empty(1, dtype=torch.int32, device=device)
 
 
+def gains_by_freeing(call: Call, fp8: bool) -> bool:
+    """A call that frees its inputs is packed whole, so it must free at least as much as K and V are packed into."""
+    freed = sum(x.nbytes for x in (call.k, call.v) if x.untyped_storage().nbytes() == x.nbytes)
+    return _head_groups(call, fp8) > 1 and freed >= call.k.numel() * _packed_bytes_per_key_channel(fp8)
+
+
+def _packed_bytes_per_key_channel(fp8: bool) -> int:
+    return 2 if fp8 else 3
+
+
+def _head_groups(call: Call, fp8: bool) -> int:
+    per_channel = call.queries * call.group + call.keys * _packed_bytes_per_key_channel(fp8)
+    return math.ceil(call.batch * call.kv_heads * per_channel * padded_head_dim(call.head_dim) / PACKED_BYTES_PER_GROUP)
+
+
 def quantised_attention(call: Call, fp8: bool, tiles: Tiles) -> Result:
-    out, lse = call.empty_result()
-    alarm = call.alarm if call.alarm is not None else _unread_alarm(call.device)
-    tokens_per_kv_head = call.queries * call.group + call.keys * (2 if fp8 else 3)
-    packed_bytes = call.batch * call.kv_heads * tokens_per_kv_head * padded_head_dim(call.head_dim)
-    groups = math.ceil(packed_bytes / PACKED_BYTES_PER_GROUP)
     with _one_thread_in_the_interpreter:
-        if groups == 1:
-            _launch(call, out, lse, alarm, fp8, tiles)
-        else:
-            for heads, part in call.head_groups(groups):
-                _launch(part, out[:, :, heads], None if lse is None else lse[:, heads], alarm, fp8, tiles)
+        if call.frees_inputs or (groups := _head_groups(call, fp8)) == 1:
+            return _launch(call, fp8, tiles)
+        out, lse = call.empty_result()
+        for heads, part in call.head_groups(groups):
+            _launch(part, fp8, tiles, (out[:, :, heads], None if lse is None else lse[:, heads]))
     return out, lse
 
 
-def _launch(call: Call, out: Tensor, lse: Tensor | None, alarm: Tensor, fp8: bool, tiles: Tiles) -> None:
+def _launch(call: Call, fp8: bool, tiles: Tiles, into: Result | None = None) -> Result:
+    alarm = call.alarm if call.alarm is not None else _unread_alarm(call.device)
     packed = pack_keys_and_values(call, fp8, tiles)
-    if tiles.specialised:
-        attend_on_hopper(call, packed, out, alarm, fp8, tiles)
+    queries = None if tiles.specialised else pack_queries(call, packed, tiles)
+    result = into or call.empty_result()  # Only now, since packing may have freed the inputs.
+    if queries is None:
+        attend_on_hopper(call, packed, result[0], alarm, fp8, tiles)
     else:
-        _attend_portably(call, packed, out, lse, alarm, fp8, tiles)
+        _attend_portably(call, queries, packed, result, alarm, fp8, tiles)
+    return result
 
 
 def _attend_portably(
-    call: Call, packed: Packed, out: Tensor, lse: Tensor | None, alarm: Tensor, fp8: bool, tiles: Tiles
+    call: Call, queries: PackedQueries, packed: Packed, result: Result, alarm: Tensor, fp8: bool, tiles: Tiles
 ) -> None:
-    q, dim = call.q, padded_head_dim(call.head_dim)
-    q_tiles = call.batch * call.heads * math.ceil(call.queries / tiles.rows)
-    packed_q = q.new_empty((q_tiles * tiles.rows, dim), dtype=torch.int8)
-    q_scales = q.new_empty(q_tiles * tiles.rows, dtype=torch.float32)
-    mean_scores = None if lse is None else torch.empty_like(q_scales)
-    start(
-        packing.pack_queries, q_tiles,
-        q, *q.stride(), packed.centres, packed.rotation, packed_q, q_scales, mean_scores,
-        call.scale * math.log2(math.e), call.heads, call.group, call.queries,
-        call.head_dim, dim, tiles.rows, lse is not None, num_warps=tiles.rows // 16,
-    )  # fmt: skip
-
-    operands = [packed_q, packed.k, packed.v]
+    (out, lse), (padded_rows, dim) = result, queries.q.shape
+    operands = [queries.q, packed.k, packed.v]
     if tiles.tma:
         shapes = [[tiles.rows, dim], [tiles.keys, dim], [dim, tiles.keys] if fp8 else [tiles.keys, dim]]
         operands = [TensorDescriptor.from_tensor(x, shape) for x, shape in zip(operands, shapes, strict=True)]
     mask = expanded_mask(call, "full")
     start(
-        forward.attend_packed, q_tiles,
-        *operands, q_scales, packed.notes, mean_scores, mask, *((0,) * 4 if mask is None else mask.stride()),
+        forward.attend_packed, padded_rows // tiles.rows,
+        *operands, queries.scales, packed.notes, queries.mean_scores,
+        mask, *((0,) * 4 if mask is None else mask.stride()),
         out, out.stride(0), out.stride(1), lse, 0 if lse is None else lse.stride(0), alarm,
         call.heads, call.group, call.queries, call.keys, call.head_dim, dim, tiles.rows, tiles.keys, fp8, tiles.tma,
         tiles.half_accumulator, MASK_KINDS[call.mask_kind], call.causal, lse is not None,

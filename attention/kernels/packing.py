@@ -83,20 +83,25 @@ def load_bias(pointers, inside):
         return tl.where(entries != 0, 0.0, -float("inf"))
 
 
-@triton.jit(do_not_specialize=["mask_batch", "mask_head", "heads", "length"], do_not_specialize_on_alignment=["mask"])
+@triton.jit(
+    do_not_specialize=["mask_batch", "mask_head", "heads", "length", "first_job", "job_step"],
+    do_not_specialize_on_alignment=["mask"],
+)
 def pack_keys_and_values(
     k, k_batch, k_token, k_head, k_channel, v, v_batch, v_token, v_head, v_channel,
     mask, mask_batch, mask_head, mask_key, packed_k, packed_v, notes, centres, rotation, heads, length,
+    first_job, job_step,
     HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr, LARGEST_VALUE: tl.constexpr,
 ):  # fmt: skip
-    """One pass. Even programs pack a tile of K: centred, rotated, INT8. Odd ones a tile of V: FP8 or fp16."""
-    tile = tl.program_id(0) // 2
+    """One pass. Even jobs pack a tile of K: centred, rotated, INT8. Odd ones a tile of V: FP8 or fp16."""
+    job = first_job + tl.program_id(0) * job_step
+    tile = job // 2
     slice_index, start = tile // tl.cdiv(length, KEYS), tile % tl.cdiv(length, KEYS) * KEYS
     slots, channels = tl.arange(0, KEYS), tl.arange(0, DIM)
     note, place = notes + tile.to(tl.int64) * (KEY_BIASES + KEYS), tile.to(tl.int64) * (KEYS * DIM)
     if mask is not None:
         mask += (slice_index // heads).to(tl.int64) * mask_batch + (slice_index % heads).to(tl.int64) * mask_head
-    if tl.program_id(0) % 2 == 0:
+    if job % 2 == 0:
         # Softmax ignores any shift of K, so the mean of a sample will do, and saves a pass over K.
         sampled = (tl.arange(0, CENTRE_ROWS).to(tl.int64) * length // CENTRE_ROWS).to(tl.int32)
         sample = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, sampled, length, HEAD_DIM, DIM)
