@@ -32,7 +32,7 @@ from . import allocation_recorder, notices, paged_loras, rope, weight_paging
 from .attention_scope import KEY as ATTENTION_KEY
 from .guard_scope import GuardScope
 from .hook import OVERRIDE, Override
-from .resident_weights import FP8_DTYPES, Shortcuts
+from .linear_shortcuts import FP8_DTYPES, Shortcuts
 from .scope import ModelArguments, Options, patched_clone
 
 KEY = "sagepatch.compile"

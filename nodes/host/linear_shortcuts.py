@@ -1,6 +1,6 @@
-"""A short way through a hidden linear layer whose finished weights are already on the GPU.
+"""Short ways through a hidden linear layer: if its finished weights are on the GPU, and if they have no room there.
 
-It spares the host's pager, which takes longer than launching the product, and torch's slow cast from fp8.
+They spare the host's pager, which takes longer than launching the product, and torch's slow cast from fp8.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...attention.backends.base import on_device_of
 from ...compile_patches.forwards import Forward
-from . import allocation_recorder, paged_loras, weight_paging
+from . import allocation_recorder, paged_loras, paged_weights, weight_paging
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -23,6 +23,7 @@ class Shortcuts:
 
     def __init__(self) -> None:
         self._agrees: dict[object, bool] = {}
+        self._fetcher = paged_weights.Fetcher()
 
     def through(self, layer: Any) -> Forward:
         if not _is_the_hosts_plain_linear(layer):
@@ -31,15 +32,34 @@ class Shortcuts:
         return functools.partial(self._linear, layer, layer.forward, sort)
 
     def _linear(self, layer: Any, own_forward: Forward, sort: object, x: Tensor) -> Tensor:
+        state = vars(layer)
+        if layer.weight_function or layer.bias_function or "_prefetch" in state:
+            return own_forward(x)
+        comfy.ops.run_every_op()
+        paged_out = "_v" in state and state.get("_v_signature") is None
+        shortcut, sort = self._from_paged_weights if paged_out else _from_resident_weights, (sort, paged_out)
         if (agrees := self._agrees.get(sort)) is None:
-            return self._on_trial(layer, own_forward, sort, x)
-        out = _from_resident_weights(layer, x) if agrees else None
+            return self._on_trial(functools.partial(shortcut, layer), own_forward, sort, x)
+        out = shortcut(layer, x) if agrees else None
         return own_forward(x) if out is None else out
 
-    def _on_trial(self, layer: Any, own_forward: Forward, sort: object, x: Tensor) -> Tensor:
+    def _from_paged_weights(self, layer: Any, x: Tensor) -> Tensor | None:
+        """None if there is room for them now, or the host has more to do than to copy them."""
+        if layer.weight.is_cuda or not _pages_to(x):
+            return None
+        if model_vbar.vbar_fault(layer._v) is not None:
+            model_vbar.vbar_unpin(layer._v)
+            return None
+        with self._fetcher.fetched(layer, x.device) as places:
+            if places is None:
+                return None
+            weight, bias = _cast_like(x, places.weight, places.bias)
+            return nn.functional.linear(x, places.patched("weight", weight), places.patched("bias", bias))
+
+    def _on_trial(self, shortcut: Forward, own_forward: Forward, sort: object, x: Tensor) -> Tensor:
         try:
-            out = _from_resident_weights(layer, x)
-        except Exception:  # A Triton that cannot compile. An error of the layer's own comes again below.
+            out = shortcut(x)
+        except Exception:  # A Triton that cannot compile, or another pager. The layer's own error comes again below.
             out, self._agrees[sort] = None, False
         if out is None:
             return own_forward(x)
@@ -64,12 +84,9 @@ def _is_the_hosts_plain_linear(layer: Any) -> bool:
 def _from_resident_weights(layer: Any, x: Tensor) -> Tensor | None:
     """None if the host has anything to fetch or to patch."""
     state = vars(layer)
-    if layer.weight_function or layer.bias_function or "_prefetch" in state:
-        return None
-    comfy.ops.run_every_op()
     if (pages := state.get("_v")) is None:
         return _product(x, layer.weight, layer.bias)
-    if state.get("_v_signature") is None or "_v_weight" not in state or layer.weight.is_cuda:
+    if "_v_weight" not in state or layer.weight.is_cuda:
         return None
     if (signature := model_vbar.vbar_fault(pages)) is None:
         return None
@@ -81,14 +98,24 @@ def _from_resident_weights(layer: Any, x: Tensor) -> Tensor | None:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    if weight.device != x.device or (bias is not None and (bias.device != x.device or bias.dtype != weight.dtype)):
+    if weight.device != x.device or (bias is not None and bias.device != x.device):
         return None
-    if weight.dtype == x.dtype:
-        return nn.functional.linear(x, weight, bias)
-    if weight.dtype not in FP8_DTYPES or not weight.is_contiguous() or not _runs_triton(x):
-        return None
-    with on_device_of(x):
-        return nn.functional.linear(x, *_widening().widened(weight, bias, x.dtype))
+    return nn.functional.linear(x, *_cast_like(x, weight, bias))
+
+
+def _cast_like(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    if bias is None or bias.dtype == weight.dtype:
+        if weight.dtype == x.dtype:
+            return weight, bias
+        if weight.dtype in FP8_DTYPES and weight.is_contiguous() and _runs_triton(x):
+            with on_device_of(x):
+                return _widening().widened(weight, bias, x.dtype)
+    return weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+
+
+def _pages_to(x: Tensor) -> bool:
+    """The host pages to the current GPU only."""
+    return x.is_cuda and x.get_device() == torch.cuda.current_device()
 
 
 def _runs_triton(x: Tensor) -> bool:
