@@ -93,6 +93,7 @@ def _may_free_inputs(candidate: Candidate, call: Call, request: Request, layer: 
         and layer.repairer is None
         and candidate.backend.gains_by_freeing(call)
         and not selection.capturing(call.device)
+        and not model_call.may_hold_a_cache()
     )
 
 

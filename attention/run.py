@@ -141,6 +141,8 @@ class ModelCall:
     exact_keys: frozenset[int] = frozenset()  # Calls with one of these key counts stay exact.
     step: int | None = None  # Shared by the calls of one sampling step, such as the halves of guidance.
     repeatable: bool = True
+    # A cache inside the model would keep a failed call's result and skip it in a repeat. Asked only for long calls.
+    may_hold_a_cache: Callable[[], bool] = lambda: True
     block: int = NO_BLOCK
     position: int = 0
     # True while someone will read the flags and verdicts later. Otherwise each output is looked at at once.
@@ -162,15 +164,17 @@ class ModelCall:
         self.block, self.position = block, 0
 
     def guarded(self, compute: Callable[[], Output]) -> Output:
-        """Runs `compute`, and again with care if an attention output was not finite and the GPU could not redo it."""
+        """Runs `compute`, and again with care if an attention call raised its flag and the GPU could not redo it."""
         # Once exact attention was not finite it will be again, and repeating would double the cost of every step.
         if self.run.exact_was_not_finite or not self.repeatable:
+            return compute()
+        if self.deferring and self._raised_alarms():  # Before this part began, so an outer guard must repeat it all.
             return compute()
         was_deferring, start, served_at_start = self.deferring, (self.block, self.position), self.served
         try:
             self.deferring = True
             output = compute()
-            raised = [alarms for alarms in map(self.run.alarms, self.unread) if alarms.any_set()]
+            raised = self._raised_alarms()
             self.unread.clear()
             if not raised:
                 return output
@@ -182,12 +186,15 @@ class ModelCall:
             output = compute()
             if self.served - served_before < served_before - served_at_start:
                 raise NonFiniteError(
-                    "Attention gave NaN, and a step-caching node kept the damaged result, so SagePatch could not "
+                    "Attention failed, and a step-caching node kept the damaged result, so SagePatch could not "
                     "redo it. Set precision to `exact`, or remove the caching node."
                 )
             return output
         finally:
             self.deferring = was_deferring
+
+    def _raised_alarms(self) -> list[Alarms]:
+        return [alarms for alarms in map(self.run.alarms, self.unread) if alarms.any_set()]
 
 
 class _PerThread(threading.local):

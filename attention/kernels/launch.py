@@ -42,9 +42,11 @@ def _unread_alarm(device: torch.device) -> Tensor:
 
 
 def gains_by_freeing(call: Call, fp8: bool) -> bool:
-    """A call that frees its inputs is packed whole, so it must free at least as much as K and V are packed into."""
+    """Such a call is packed whole. K and V must make room for that, and K's copy be smaller than the output."""
+    if _head_groups(call, fp8) == 1 or call.k.numel() > call.q.numel():
+        return False
     freed = sum(x.nbytes for x in (call.k, call.v) if x.untyped_storage().nbytes() == x.nbytes)
-    return _head_groups(call, fp8) > 1 and freed >= call.k.numel() * _packed_bytes_per_key_channel(fp8)
+    return freed >= call.k.numel() * _packed_bytes_per_key_channel(fp8)
 
 
 def _packed_bytes_per_key_channel(fp8: bool) -> int:

@@ -18,6 +18,7 @@ from ...attention.run import NO_BLOCK, ModelCall, Run, current_model_call
 from ...attention.selection import retry_unfinished_plans, try_out
 from ...compile_patches.blocks import find_blocks
 from ...compile_patches.comparison import copied
+from ...compile_patches.forwards import with_replaced_methods
 from . import allocation_recorder, notices
 from .block_numbers import numbered, parse_blocks
 from .hook import OVERRIDE, WITHOUT_OTHERS, Override, Overrides, running
@@ -99,6 +100,7 @@ class AttentionScope(Scope):
             self._step, self._sigmas = self._step + 1, sigmas
         call = ModelCall(self._run, request, self._settings.exact_blocks, self._image_keys(arguments), self._step)
         call.repeatable = not _stores_keys(arguments.options)
+        call.may_hold_a_cache = functools.cache(functools.partial(_is_patched_inside, arguments))
         with call.as_current():
             outer, running.override = running.override, WITHOUT_OTHERS
             try:
@@ -165,6 +167,11 @@ def _stores_keys(options: Options) -> bool:
     patches = (options.get("patches") or {}).get("attn1_patch", ())
     caches = (getattr(patch, "cache", None) for patch in patches)
     return "ar_state" in options or any(isinstance(cache, dict) and not cache for cache in caches)
+
+
+def _is_patched_inside(arguments: ModelArguments) -> bool:
+    patches = (arguments.options.get(kind) or {} for kind in ("patches", "patches_replace"))
+    return any(any(each.values()) for each in patches) or bool(with_replaced_methods(arguments.model.diffusion_model))
 
 
 def _guard_inside_caches(executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:

@@ -89,7 +89,7 @@ class SoleOverride(Override):
         tensors = q.take(), k.take(), v.take()
         if not op.is_plain_inference(*tensors, mask):
             attention = comfy.ldm.modules.attention.optimized_attention if _is_training(tensors) else self.attention
-            kwargs |= {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
+            kwargs = {**kwargs, "skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
             return attention(*tensors, heads, mask=mask, attn_precision=attn_precision, **kwargs)
         # Objects of our own, with no base: freeing one harms nobody who kept the tensor, and no other holds it.
         owned_q, owned_k, owned_v = (x.data for x in _as_nhd(*tensors, heads, skip_reshape, kwargs))

@@ -22,10 +22,14 @@ class Places(NamedTuple):
     """Where one layer's data lie in one of the host's buffers."""
 
     patchers: dict[str, Any]
+    entries: list[object]  # What they held then.
     targets: list[Tensor]  # Bytes: the weight with the bias, then each patcher's tensors.
     weight: Tensor
     bias: Tensor | None
     patches: dict[str, Any]  # Each patcher's, with their tensors in the buffer.
+
+    def is_for(self, patchers: dict[str, Any]) -> bool:
+        return self.patchers == patchers and list(map(id, self.entries)) == list(map(id, _entries_of(patchers)))
 
     def patched(self, name: str, x: Tensor | None) -> Any:
         """The weight or the bias, in the dtype of the product, with its LoRAs."""
@@ -54,7 +58,7 @@ class Fetcher:
             return
         buffer = comfy.model_management.get_aimdo_cast_buffer(stream, device)
         in_buffer = self._places.setdefault(buffer, {})
-        if (places := in_buffer.get(layer)) is None or places.patchers != patchers:
+        if (places := in_buffer.get(layer)) is None or not places.is_for(patchers):
             places = in_buffer[layer] = _laid_out(layer, patchers, pins, buffer, device)
         with stream.as_context(stream):
             for target, pin in zip(places.targets, pins, strict=True):
@@ -65,6 +69,10 @@ class Fetcher:
             yield places
         finally:
             stream.wait_stream(computing)  # Its next copy overwrites the buffer.
+
+
+def _entries_of(patchers: dict[str, Any]) -> list[object]:
+    return [entry for patcher in patchers.values() for entry in patcher.patches[patcher.key]]
 
 
 def _pinned_copy(owner: Any) -> Any:
@@ -88,4 +96,4 @@ def _laid_out(layer: Any, patchers: dict[str, Any], pins: list[Tensor], buffer: 
         name: patcher.prepare(target, None, copy=False, commit=False)
         for (name, patcher), target in zip(patchers.items(), targets[1:], strict=True)
     }
-    return Places(patchers, targets, weight, bias, patches)
+    return Places(patchers, _entries_of(patchers), targets, weight, bias, patches)

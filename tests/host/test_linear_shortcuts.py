@@ -165,7 +165,12 @@ def paged(layer, monkeypatch):
 
 def test_weights_without_room_are_fetched_and_patched_at_each_call(paged):
     x = torch.randn(3, 8)
-    for change in (lambda: None, lambda: add_lora(paged.layer), lambda: setattr(paged, "buffer", Buffer())):
+
+    def weaken():
+        entries = paged.layer.weight_lowvram_function.patches["weight"]
+        entries[0] = (0.1, *entries[0][1:])
+
+    for change in (lambda: None, lambda: add_lora(paged.layer), weaken, lambda: setattr(paged, "buffer", Buffer())):
         change()
         expected, paged.fetches = paged.layer(x), 0
         paged.waits.clear()

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.gpu
 SPY_AND_LORA = """
 import logging
 from dataclasses import replace
+import comfy.model_management
 import comfy.ops
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -34,12 +35,22 @@ ARCHITECTURES["bf16-wan"] = replace(ARCHITECTURES["fp8-wan"], weight_dtype=torch
 fetch, fetches, through = comfy.ops.cast_modules_with_vbar, [], linear_shortcuts.Shortcuts.through
 comfy.ops.cast_modules_with_vbar = lambda *given, **named: fetches.append(1) or fetch(*given, **named)
 
+buffer_of, turns = comfy.model_management.get_aimdo_cast_buffer, []
+
+def buffer_after_a_delay(stream, device):
+    # Holds up the copies in one model call and the products in the next, so that a missing wait shows.
+    with torch.cuda.stream(stream if len(turns) % 2 else None):
+        torch.cuda._sleep(10_000_000 * bool(turns))
+    return buffer_of(stream, device)
+
+comfy.model_management.get_aimdo_cast_buffer = buffer_after_a_delay
+
 def without_room(executor, *args, **kwargs):
     for pages in executor.class_obj.dynamic_vbars.values():
         pages.free_memory(2**40)
         pages.set_watermark(0)
-    torch.cuda._sleep(2_000_000_000)  # Every copy is queued before the first product runs, so a missing wait shows.
     fetches.clear()
+    turns.append(1)
     out = executor(*args, **kwargs)
     logging.info("the host fetched %d", len(fetches))
     return out
