@@ -1,6 +1,7 @@
 """From 0.33 on ComfyUI can hand an override its inputs to free. With 0.30 that hand-over is a stand-in."""
 
 import functools
+import gc
 
 import comfy.ldm.wan.model
 import comfy.ops
@@ -70,6 +71,8 @@ def freed(monkeypatch, long_calls):
 
     def spy(call):
         if memory:
+            if launch.TRITON < (3, 4):  # Its interpreter keeps a kernel's arguments in a reference cycle.
+                gc.collect()
             seen[-1] = all(each.expired() for each in memory)
         return empty_result(call)
 
@@ -243,6 +246,7 @@ def test_the_peak_of_memory_at_wan_14b_720p(wan, backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("backend", OWN)
 def test_packed_data_past_32_bit_offsets_passes_its_check(wan, backend, frees):
     freeing_at_size(wan, backend, 200, 2176)
