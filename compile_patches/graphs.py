@@ -21,6 +21,8 @@ from .saved_arguments import SavedArguments
 
 Shapes = tuple[torch.Size, ...]
 RANDOM = "it draws random numbers, and would draw others if compiled; no action is needed"
+NO_ROOM = "there was too little video memory to check it; the next run tries again, and a smaller size makes room"
+_NOTHING: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
 
 class CompileOptions(NamedTuple):
@@ -46,6 +48,7 @@ class Observer:
 
     def __init__(self, report: CompileReport, cache: CompileCache) -> None:
         self.report, self.cache = report, cache
+        self.without_room: set[BlockKind] = set()  # Uncompiled for the rest of this run.
 
     def count_uncompiled(self, kind: str, cause: str) -> None:
         self.report.eager_calls += 1
@@ -78,8 +81,8 @@ class BlockCall(NamedTuple):
     def eagerly(self) -> Any:
         return self.forward(*self.args, **self.kwargs)
 
-    def again(self, saved: SavedArguments | None, last_use: bool = True) -> "BlockCall":
-        return self if saved is None else BlockCall(self.forward, *saved.restored(last_use), self.patched, self.stamps)
+    def again(self, saved: SavedArguments | None) -> "BlockCall":
+        return self if saved is None else BlockCall(self.forward, *saved.restored(), self.patched, self.stamps)
 
     def shapes(self) -> Shapes:
         return tuple(x.shape for x in tensors_in([self.args, list(self.kwargs.values())]))
@@ -108,6 +111,9 @@ class _RunningBlock(NamedTuple):
     def failed_check(self, difference: str) -> None:
         self.observer.report.check_failed = True
         self.kind.give_up(f"its compiled result {difference}; a newer torch may cure that")
+
+    def ran_out_of_memory(self) -> None:
+        self.observer.without_room.add(self.kind)
 
     def gives_up_after(self, error: Exception) -> bool:
         if self.observer.cache.rebuild_after(error):
@@ -147,6 +153,10 @@ class _UnforeseenGraph(BaseException):
     """Leaves the compiler before anything has run, so that the inputs can be kept for the comparison."""
 
 
+class _WeightsMoved(Exception):
+    """The two results of a comparison differ, but weights were paged between them."""
+
+
 def _tracing_from_the_start(code: types.CodeType) -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
@@ -173,60 +183,79 @@ class BlockKind:
         )
 
     def call(self, call: BlockCall, first_of_run: bool, observer: Observer) -> Any:
-        if cause := self._fallback:
+        if cause := self._fallback or (NO_ROOM if self in observer.without_room else None):
             output = call.eagerly()
         else:
             shapes = call.shapes()
-            may_compile = first_of_run or self._unchecked or shapes not in self._shapes_seen
             try:
-                with observer.irregular() if may_compile else contextlib.nullcontext():
-                    output, cause = self._try_compiled(call, shapes, may_compile, observer)
+                if first_of_run or self._unchecked or shapes not in self._shapes_seen:
+                    with observer.irregular():
+                        output, cause = self._try_repeatably(call, shapes, observer)
+                else:
+                    output, cause = self._try_compiled(call, shapes, None, observer)
             except _UnforeseenGraph:
                 return self.call(call, True, observer)
         if cause is None:
             observer.report.compiled_calls += 1
+            return output
+        if cause == NO_ROOM:
+            observer.without_room.add(self)
         else:
             self._fallback = cause
-            observer.count_uncompiled(self.name, cause)
+        observer.count_uncompiled(self.name, cause)
         return output
 
-    def _try_compiled(
-        self,
-        call: BlockCall,
-        shapes: Shapes,
-        may_compile: bool,
-        observer: Observer,
-        comparisons_left: int = MOST_COMPARISONS,
+    def _try_repeatably(
+        self, call: BlockCall, shapes: Shapes, observer: Observer, comparisons_left: int = MOST_COMPARISONS
     ) -> tuple[Any, str | None]:
-        """A sound output, and the reason to stop compiling if there is one."""
-        kept = SavedArguments(call.args, call.kwargs) if may_compile else None
-        rehearsals = [observer.rehearsal() for _ in range(2 if may_compile else 0)]
-        stamps = call.stamps() if may_compile else []
+        """A call that may compile. Its arguments are saved, so that it can be compared and begun again."""
+        kept, repeating, had_room = None, observer.rehearsal(), True
         try:
-            output = self._run_compiled(call, shapes, may_compile, observer)
+            kept = SavedArguments(call.args, call.kwargs)
+            return self._try_compiled(call, shapes, kept, observer, may_repeat=comparisons_left > 1)
+        except _WeightsMoved:
+            pass
+        except torch.OutOfMemoryError:
+            if kept is not None and call.patched:  # The patch may have run, and must not run twice.
+                raise
+            had_room = False
+        # Outside the handlers, since a traceback holds the tensors of the attempt.
+        if kept is None:
+            return call.eagerly(), NO_ROOM
+        kept.rewind()
+        del kept
+        with repeating:
+            if had_room:
+                return self._try_repeatably(call, shapes, observer, comparisons_left - 1)
+            return call.eagerly(), NO_ROOM
+
+    def _try_compiled(
+        self, call: BlockCall, shapes: Shapes, kept: SavedArguments | None, observer: Observer, may_repeat: bool = False
+    ) -> tuple[Any, str | None]:
+        """A sound output, and the reason to stop compiling if there is one. Compiles only with saved arguments."""
+        comparing, stamps = (_NOTHING, []) if kept is None else (observer.rehearsal(), call.stamps())
+        try:
+            output = self._run_compiled(call, shapes, kept is not None, observer)
         except Exception as error:
             cause = compiler_failure(error)
             if cause is None and (kept is None or isinstance(error, torch.OutOfMemoryError)):
                 raise
             if observer.cache.rebuild_after(error):
-                return self._try_compiled(call.again(kept), shapes, True, observer)
+                return self._try_repeatably(call.again(kept), shapes, observer)
             # An error of the model's own comes again from the eager call, and is not blamed on the compiler.
             output = call.again(kept).eagerly()
             return output, cause or failure_in_running(error)
         self._shapes_seen[shapes] = None
         if not self._unchecked or kept is None or call.patched:
             return output, self._fallback
-        drew, may_repeat = kept.generators.drawn_from(), bool(stamps) and comparisons_left > 1
-        with rehearsals.pop():
-            expected = call.again(kept, last_use=not may_repeat).eagerly()
+        drew = kept.generators.drawn_from()
+        with comparing:
+            expected = call.again(kept).eagerly()
         if drew and kept.generators.drawn_from():  # Only the second draw is surely not the compiler's own.
             return expected, RANDOM
         difference = mismatch(output, expected)
         if difference and may_repeat and were_paged(stamps, call.stamps()):
-            kept.rewind()
-            del output, expected, kept
-            with rehearsals.pop():
-                return self._try_compiled(call, shapes, True, observer, comparisons_left - 1)
+            raise _WeightsMoved
         self._unchecked = False
         if difference:
             _RunningBlock(self, call, observer).failed_check(difference)

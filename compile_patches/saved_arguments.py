@@ -1,7 +1,9 @@
 """Puts the arguments of a call back as they were, so that it can be made again."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .comparison import tensors_in, write_back
@@ -21,10 +23,13 @@ class SavedArguments:
         self._originals = list(tensors_in([args, list(kwargs.values())]))
         self._args, self._kwargs = self._save(args), {name: self._save(value) for name, value in kwargs.items()}
         self.generators = GeneratorStates(self._originals)
+        self._originals_intact = False
 
-    def restored(self, last_use: bool = True) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def restored(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """For one more call, which may write to them. One intact set stays behind for `rewind`."""
         self._restore_state()
-        if last_use:
+        self._originals_intact = all(map(torch.equal, self._originals, self._copies()))
+        if self._originals_intact:
             return self._args, self._kwargs
         return _cloned(self._args), {name: _cloned(value) for name, value in self._kwargs.items()}
 
@@ -33,7 +38,11 @@ class SavedArguments:
         self._restore_state()
         for own, before in self._lists:
             own[:] = before
-        write_back(self._originals, tensors_in([self._args, list(self._kwargs.values())]))
+        if not self._originals_intact:
+            write_back(self._originals, self._copies())
+
+    def _copies(self) -> Iterator[Tensor]:
+        return tensors_in([self._args, list(self._kwargs.values())])
 
     def _restore_state(self) -> None:
         self.generators.restore()

@@ -13,7 +13,15 @@ def test_the_caller_sees_one_call_after_a_repeat_and_none_after_a_rewind():
     streams = [first]
     saved = SavedArguments((streams,), {})
     block(streams)
-    block(*saved.restored(last_use=False)[0])
+    block(*saved.restored()[0])
     assert [x.item() for x in streams] == [4, 4]
     saved.rewind()
     assert len(streams) == 1 and streams[0] is first and first.item() == 1
+
+
+def test_a_rewind_undoes_a_repeat_that_alone_wrote_to_its_arguments():
+    first = torch.ones(1)
+    saved = SavedArguments(([first],), {})
+    block(*saved.restored()[0])
+    saved.rewind()
+    assert first.item() == 1

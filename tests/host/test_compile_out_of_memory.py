@@ -1,0 +1,115 @@
+"""Checking a new graph takes more memory than the block does. A render that fits without the node still finishes."""
+
+import gc
+import itertools
+import weakref
+
+import pytest
+import torch
+
+from sagepatch.compile_patches import checked_graph, saved_arguments
+from sagepatch.compile_patches import graphs as block_graphs
+from sagepatch.compile_patches.comparison import tensors_in
+from support.host import Fixture, compiled, patched, ran_compiled, with_override
+
+MESSAGE = "too little video memory"
+
+
+def failing_once(function):
+    """Only after its work, so that whatever it writes to has been written to."""
+    calls = itertools.count()
+
+    def failing(*args, **kwargs):
+        result = function(*args, **kwargs)
+        if next(calls) == 0:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return result
+
+    return failing
+
+
+def plant(place, graphs, monkeypatch):
+    if place == "compiled call":
+        run = failing_once(lambda graph, *inputs: graph(*inputs))
+        graphs.backend = lambda graph: lambda *inputs: run(graph, *inputs)
+        return
+    owner, name = {
+        "copying": (block_graphs, "SavedArguments"),
+        "eager call": (block_graphs.BlockCall, "eagerly"),
+        "comparing": (block_graphs, "mismatch"),
+        "copying for a graph": (checked_graph, "_copies"),
+        "comparing a graph": (checked_graph, "mismatch"),
+    }[place]
+    monkeypatch.setattr(owner, name, failing_once(getattr(owner, name)))
+
+
+@pytest.mark.parametrize("place", ["copying", "compiled call", "eager call", "comparing"])
+@pytest.mark.parametrize("name", ["wan", "flux"])  # Flux's blocks add to their inputs in place.
+def test_the_run_finishes_and_the_next_one_compiles(small, graphs, monkeypatch, name, place):
+    fixture = small(name)
+    model, expected = compiled(patched(fixture.model, "native")), fixture.sample()
+    plant(place, graphs, monkeypatch)
+    short = fixture.sample(model)
+    assert short.error_against(expected) < 1e-4 and short.log.count(MESSAGE) == 1
+    assert short.compile["eager_calls"] > 1 and not short.compile["check_failed"]
+    later = fixture.sample(model)
+    assert ran_compiled(later) and later.error_against(expected) < 1e-4
+
+
+def test_a_graph_that_had_no_room_for_its_check_is_checked_later(wan, graphs, monkeypatch):
+    graphs.backend = lambda graph: lambda *inputs: [x * 2 for x in graph(*inputs)]
+    plant("comparing", graphs, monkeypatch)
+    model = compiled(wan.model)
+    short, later = wan.sample(model), wan.sample(model)
+    assert MESSAGE in short.log and later.compile["check_failed"]
+    assert torch.equal(short.latent, wan.sample().latent) and torch.equal(later.latent, short.latent)
+
+
+def test_the_copies_and_both_results_are_freed_before_the_retry(wan, graphs, monkeypatch):
+    held, alive_at_the_retry = [], []
+    save, eagerly = saved_arguments.SavedArguments, block_graphs.BlockCall.eagerly
+
+    def saving(*arguments):
+        held.append(weakref.ref(saved := save(*arguments)))
+        return saved
+
+    def comparing(*results):
+        held.extend(map(weakref.ref, tensors_in(results)))
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def watching(call):
+        alive_at_the_retry.append(sum(each() is not None for each in held))
+        return eagerly(call)
+
+    monkeypatch.setattr(block_graphs, "SavedArguments", saving)
+    monkeypatch.setattr(block_graphs, "mismatch", comparing)
+    monkeypatch.setattr(block_graphs.BlockCall, "eagerly", watching)
+    gc.disable()
+    try:
+        wan.sample(compiled(wan.model))
+    finally:
+        gc.enable()
+    assert len(held) == 3 and alive_at_the_retry[:2] == [1, 0]
+
+
+@pytest.mark.parametrize("place", ["copying", "copying for a graph", "compiled call", "comparing a graph"])
+def test_a_patch_that_counts_its_calls_sees_no_more(graphs, monkeypatch, place):
+    flux, calls = Fixture("flux"), []
+
+    @torch.compiler.disable
+    def counting(attention, *args, **kwargs):
+        calls.append(None)
+        return attention(*args, **kwargs)
+
+    model = with_override(flux.model, counting)
+    expected, expected_calls = flux.sample(model), len(calls)
+    plant(place, graphs, monkeypatch)
+    short = flux.sample(compiled(model))
+    assert short.error_against(expected) < 1e-4 and len(calls) == 2 * expected_calls and MESSAGE in short.log
+    assert ran_compiled(flux.sample(compiled(model)))
+
+
+def test_a_patch_that_runs_out_itself_is_not_run_again(wan, graphs):
+    attend = failing_once(lambda attention, *args, **kwargs: attention(*args, **kwargs))
+    with pytest.raises(torch.OutOfMemoryError):
+        wan.sample(compiled(with_override(wan.model, torch.compiler.disable(attend))))
