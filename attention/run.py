@@ -217,6 +217,18 @@ def rehearsal() -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if call is None else replace(call, rehearsing=True).as_current()
 
 
+def retry() -> contextlib.AbstractContextManager[object]:
+    """Marks this point of a model call. Entering the context goes back to it, and calls are checked as new ones."""
+    call = _current.call
+    return contextlib.nullcontext() if call is None else _back_at(call, call.block, call.position, call.served)
+
+
+@contextlib.contextmanager
+def _back_at(call: ModelCall, block: int, position: int, served: int) -> Iterator[None]:
+    call.block, call.position, call.served = block, position, served
+    yield
+
+
 @contextlib.contextmanager
 def recording(checks: bool = True) -> Iterator[Report]:
     """Collects a report of the `attend` calls inside."""

@@ -1,12 +1,12 @@
 """Checks one graph against its own uncompiled operations, for code that must not run twice."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 
+from ..attention.errors import is_out_of_memory
 from .comparison import mismatch, write_back
 from .generator_states import GeneratorStates
 from .paging import MOST_COMPARISONS, were_paged
@@ -20,6 +20,8 @@ class Caller(Protocol):
     def stamps(self) -> list[object]: ...
 
     def rehearsal(self) -> AbstractContextManager[object]: ...
+
+    def retry(self) -> AbstractContextManager[object]: ...
 
     def failed_check(self, difference: str) -> None: ...
 
@@ -38,15 +40,15 @@ def checked_once(compiled: Graph, traced: Graph, current_caller: Callable[[], Ca
     def check(inputs: tuple[Any, ...], comparisons_left: int) -> Any:
         nonlocal chosen
         caller, before, generators = current_caller(), inputs, GeneratorStates(inputs)
-        stamps, comparing, repeating = caller.stamps(), caller.rehearsal(), caller.rehearsal()
-        outputs, difference, had_room = None, None, False
-        with suppress(torch.OutOfMemoryError):
+        stamps, comparing, repeating, retrying = caller.stamps(), caller.rehearsal(), caller.rehearsal(), caller.retry()
+        outputs = difference = None
+        try:
             before = _copies(inputs)
             try:
                 outputs = compiled(*inputs)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 # The patch may have run before this graph, so the call is finished here and not begun again.
                 generators.restore()
                 write_back(inputs, before)
@@ -59,15 +61,16 @@ def checked_once(compiled: Graph, traced: Graph, current_caller: Callable[[], Ca
                 if difference is None:
                     chosen = compiled
                     return outputs
-            had_room = True
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            generators.restore()
+            caller.ran_out_of_memory()
+            repeating = retrying
         del outputs
-        generators.restore()
         write_back(inputs, before)
         del before
         with repeating:
-            if not had_room:  # The graph stays unchecked.
-                caller.ran_out_of_memory()
-                return traced(*inputs)
             if difference and comparisons_left > 1 and were_paged(stamps, caller.stamps()):
                 return check(inputs, comparisons_left - 1)
             if difference:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..attention.errors import is_out_of_memory
 from . import config
 from .cache import CompileCache
 from .checked_graph import Graph, checked_once
@@ -21,7 +22,7 @@ from .saved_arguments import SavedArguments
 
 Shapes = tuple[torch.Size, ...]
 RANDOM = "it draws random numbers, and would draw others if compiled; no action is needed"
-NO_ROOM = "there was too little video memory to check it; the next run tries again, and a smaller size makes room"
+NO_ROOM = "there was too little video memory to check it; use a smaller size, and restart ComfyUI to try again"
 _NOTHING: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
 
@@ -48,7 +49,6 @@ class Observer:
 
     def __init__(self, report: CompileReport, cache: CompileCache) -> None:
         self.report, self.cache = report, cache
-        self.without_room: set[BlockKind] = set()  # Uncompiled for the rest of this run.
 
     def count_uncompiled(self, kind: str, cause: str) -> None:
         self.report.eager_calls += 1
@@ -68,6 +68,10 @@ class Observer:
 
     def rehearsal(self) -> contextlib.AbstractContextManager[object]:
         """Called before a compiled call. A repeat of that call runs in the context."""
+        return contextlib.nullcontext()
+
+    def retry(self) -> contextlib.AbstractContextManager[object]:
+        """The same for a call that replaces one which may not have finished."""
         return contextlib.nullcontext()
 
 
@@ -108,12 +112,15 @@ class _RunningBlock(NamedTuple):
     def rehearsal(self) -> contextlib.AbstractContextManager[object]:
         return self.observer.rehearsal()
 
+    def retry(self) -> contextlib.AbstractContextManager[object]:
+        return self.observer.retry()
+
     def failed_check(self, difference: str) -> None:
         self.observer.report.check_failed = True
         self.kind.give_up(f"its compiled result {difference}; a newer torch may cure that")
 
     def ran_out_of_memory(self) -> None:
-        self.observer.without_room.add(self.kind)
+        self.kind.give_up(NO_ROOM)
 
     def gives_up_after(self, error: Exception) -> bool:
         if self.observer.cache.rebuild_after(error):
@@ -183,7 +190,7 @@ class BlockKind:
         )
 
     def call(self, call: BlockCall, first_of_run: bool, observer: Observer) -> Any:
-        if cause := self._fallback or (NO_ROOM if self in observer.without_room else None):
+        if cause := self._fallback:
             output = call.eagerly()
         else:
             shapes = call.shapes()
@@ -197,36 +204,34 @@ class BlockKind:
                 return self.call(call, True, observer)
         if cause is None:
             observer.report.compiled_calls += 1
-            return output
-        if cause == NO_ROOM:
-            observer.without_room.add(self)
         else:
             self._fallback = cause
-        observer.count_uncompiled(self.name, cause)
+            observer.count_uncompiled(self.name, cause)
         return output
 
     def _try_repeatably(
         self, call: BlockCall, shapes: Shapes, observer: Observer, comparisons_left: int = MOST_COMPARISONS
     ) -> tuple[Any, str | None]:
         """A call that may compile. Its arguments are saved, so that it can be compared and begun again."""
-        kept, repeating, had_room = None, observer.rehearsal(), True
+        kept, repeating, retrying, had_room = None, observer.rehearsal(), observer.retry(), True
         try:
             kept = SavedArguments(call.args, call.kwargs)
             return self._try_compiled(call, shapes, kept, observer, may_repeat=comparisons_left > 1)
         except _WeightsMoved:
             pass
-        except torch.OutOfMemoryError:
-            if kept is not None and call.patched:  # The patch may have run, and must not run twice.
+        except Exception as error:
+            # Once the arguments are saved a patch may have run, and it must not run twice.
+            if not is_out_of_memory(error) or (kept is not None and call.patched):
                 raise
             had_room = False
         # Outside the handlers, since a traceback holds the tensors of the attempt.
-        if kept is None:
-            return call.eagerly(), NO_ROOM
-        kept.rewind()
+        if kept is not None:
+            kept.rewind()
         del kept
-        with repeating:
-            if had_room:
+        if had_room:
+            with repeating:
                 return self._try_repeatably(call, shapes, observer, comparisons_left - 1)
+        with retrying:
             return call.eagerly(), NO_ROOM
 
     def _try_compiled(
@@ -238,7 +243,7 @@ class BlockKind:
             output = self._run_compiled(call, shapes, kept is not None, observer)
         except Exception as error:
             cause = compiler_failure(error)
-            if cause is None and (kept is None or isinstance(error, torch.OutOfMemoryError)):
+            if cause is None and (kept is None or is_out_of_memory(error)):
                 raise
             if observer.cache.rebuild_after(error):
                 return self._try_repeatably(call.again(kept), shapes, observer)

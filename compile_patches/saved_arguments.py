@@ -23,23 +23,22 @@ class SavedArguments:
         self._originals = list(tensors_in([args, list(kwargs.values())]))
         self._args, self._kwargs = self._save(args), {name: self._save(value) for name, value in kwargs.items()}
         self.generators = GeneratorStates(self._originals)
-        self._originals_intact = False
+        self._intact = list(self._copies())  # For each original, a tensor with its first values.
 
     def restored(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """For one more call, which may write to them. One intact set stays behind for `rewind`."""
         self._restore_state()
-        self._originals_intact = all(map(torch.equal, self._originals, self._copies()))
-        if self._originals_intact:
-            return self._args, self._kwargs
-        return _cloned(self._args), {name: _cloned(value) for name, value in self._kwargs.items()}
+        pairs = zip(self._originals, self._copies(), strict=True)
+        self._intact = [own if torch.equal(own, copy) else copy for own, copy in pairs]
+        needed = set(map(id, self._intact))
+        return _cloned(self._args, needed), {name: _cloned(value, needed) for name, value in self._kwargs.items()}
 
     def rewind(self) -> None:
         """Restores the caller's own tensors. A copy may have other strides, and so would get another graph."""
         self._restore_state()
         for own, before in self._lists:
             own[:] = before
-        if not self._originals_intact:
-            write_back(self._originals, self._copies())
+        write_back(self._originals, self._intact)
 
     def _copies(self) -> Iterator[Tensor]:
         return tensors_in([self._args, list(self._kwargs.values())])
@@ -70,10 +69,11 @@ class SavedArguments:
             self._note(item)
 
 
-def _cloned(value: Any) -> Any:
+def _cloned(value: Any, ids: set[int]) -> Any:
+    """Clones the lists, and the tensors with these ids."""
     if isinstance(value, Tensor):
-        return value.clone()
-    return type(value)(map(_cloned, value)) if type(value) in (list, tuple) else value
+        return value.clone() if id(value) in ids else value
+    return type(value)(_cloned(item, ids) for item in value) if type(value) in (list, tuple) else value
 
 
 def _identities(container: dict[Any, Any] | list[Any]) -> list[tuple[Any, int]]:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ...attention.backends.base import nvidia_generation
 from ...attention.errors import BadInputError
 from ...attention.request import check_choice
-from ...attention.run import rehearsal
+from ...attention.run import rehearsal, retry
 from ...attention.storage import cache_folder
 from ...compile_patches import warm_up
 from ...compile_patches.cache import cache_in
@@ -164,6 +164,9 @@ class ComfyHost(Host):
 
     def rehearsal(self) -> contextlib.AbstractContextManager[object]:
         return rehearsal()
+
+    def retry(self) -> contextlib.AbstractContextManager[object]:
+        return retry()
 
 
 def _only_our_override(options: Options) -> bool:

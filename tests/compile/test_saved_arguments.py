@@ -25,3 +25,11 @@ def test_a_rewind_undoes_a_repeat_that_alone_wrote_to_its_arguments():
     block(*saved.restored()[0])
     saved.rewind()
     assert first.item() == 1
+
+
+def test_only_what_was_written_to_is_copied_a_second_time():
+    written, read = torch.ones(1), torch.ones(1)
+    saved = SavedArguments((written, read), {})
+    written.add_(1)
+    first, second = saved.restored()[0], saved.restored()[0]
+    assert first[0] is not second[0] and first[1] is second[1] is not read

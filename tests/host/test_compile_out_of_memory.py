@@ -10,7 +10,8 @@ import torch
 from sagepatch.compile_patches import checked_graph, saved_arguments
 from sagepatch.compile_patches import graphs as block_graphs
 from sagepatch.compile_patches.comparison import tensors_in
-from support.host import Fixture, compiled, patched, ran_compiled, with_override
+from support.host import Fixture, compiled, patched, with_override
+from support.planted import Planted, noise
 
 MESSAGE = "too little video memory"
 
@@ -28,7 +29,7 @@ def failing_once(function):
     return failing
 
 
-def plant(place, graphs, monkeypatch):
+def plant_shortage(place, graphs, monkeypatch):
     if place == "compiled call":
         run = failing_once(lambda graph, *inputs: graph(*inputs))
         graphs.backend = lambda graph: lambda *inputs: run(graph, *inputs)
@@ -45,24 +46,38 @@ def plant(place, graphs, monkeypatch):
 
 @pytest.mark.parametrize("place", ["copying", "compiled call", "eager call", "comparing"])
 @pytest.mark.parametrize("name", ["wan", "flux"])  # Flux's blocks add to their inputs in place.
-def test_the_run_finishes_and_the_next_one_compiles(small, graphs, monkeypatch, name, place):
+def test_the_run_finishes_and_the_unchecked_graph_never_serves(small, graphs, monkeypatch, name, place):
     fixture = small(name)
     model, expected = compiled(patched(fixture.model, "native")), fixture.sample()
-    plant(place, graphs, monkeypatch)
-    short = fixture.sample(model)
-    assert short.error_against(expected) < 1e-4 and short.log.count(MESSAGE) == 1
-    assert short.compile["eager_calls"] > 1 and not short.compile["check_failed"]
-    later = fixture.sample(model)
-    assert ran_compiled(later) and later.error_against(expected) < 1e-4
+    plant_shortage(place, graphs, monkeypatch)
+    short, later = fixture.sample(model), fixture.sample(model)
+    assert short.log.count(MESSAGE) == 1 and not short.compile["check_failed"]
+    assert later.compile["eager_calls"] == short.compile["eager_calls"] > 1
+    assert short.error_against(expected) < 1e-4 and later.error_against(expected) < 1e-4
 
 
-def test_a_graph_that_had_no_room_for_its_check_is_checked_later(wan, graphs, monkeypatch):
-    graphs.backend = lambda graph: lambda *inputs: [x * 2 for x in graph(*inputs)]
-    plant("comparing", graphs, monkeypatch)
-    model = compiled(wan.model)
-    short, later = wan.sample(model), wan.sample(model)
-    assert MESSAGE in short.log and later.compile["check_failed"]
-    assert torch.equal(short.latent, wan.sample().latent) and torch.equal(later.latent, short.latent)
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])
+@pytest.mark.parametrize("way", ["blocks", "model", "under another override"])
+def test_the_retrys_attention_is_checked_under_its_own_name(wan, graphs, plant, way, error):
+    def short_of_memory(*_):
+        raise error("CUDA error: out of memory")
+
+    plant(Planted(fault=noise))
+    graphs.backend = lambda graph: short_of_memory
+    model = patched(wan.model, "planted")
+    if way == "under another override":
+        model = patched(with_override(wan.model, lambda attention, *a, **k: attention(*a, **k)), "planted")
+    expected, short = wan.sample(model), wan.sample(compiled(model, scope="model" if way == "model" else "blocks"))
+    assert MESSAGE in short.log and short.error_against(wan.sample()) < 1e-4
+    assert short.attention["redone"] == expected.attention["redone"] != []
+
+
+def test_a_retry_after_finished_attention_adds_no_layers(wan, graphs, plant, monkeypatch):
+    plant(Planted(fault=noise))
+    plant_shortage("comparing", graphs, monkeypatch)
+    model = patched(wan.model, "planted")
+    expected, short = wan.sample(model), wan.sample(compiled(model))
+    assert MESSAGE in short.log and short.attention["redone"] == expected.attention["redone"] != []
 
 
 def test_the_copies_and_both_results_are_freed_before_the_retry(wan, graphs, monkeypatch):
@@ -103,10 +118,9 @@ def test_a_patch_that_counts_its_calls_sees_no_more(graphs, monkeypatch, place):
 
     model = with_override(flux.model, counting)
     expected, expected_calls = flux.sample(model), len(calls)
-    plant(place, graphs, monkeypatch)
+    plant_shortage(place, graphs, monkeypatch)
     short = flux.sample(compiled(model))
     assert short.error_against(expected) < 1e-4 and len(calls) == 2 * expected_calls and MESSAGE in short.log
-    assert ran_compiled(flux.sample(compiled(model)))
 
 
 def test_a_patch_that_runs_out_itself_is_not_run_again(wan, graphs):
