@@ -9,7 +9,8 @@ import comfy.ops
 import torch
 
 from ...compile_patches.held import held_attribute
-from . import paged_loras
+from .failed_fetches import undone_on_error
+from .paged_loras import repeatable
 
 # The last is in newer ComfyUI only. Each takes the layer first.
 FETCHERS = ("cast_bias_weight", "uncast_bias_weight", "linear_input_act")
@@ -18,7 +19,7 @@ _held = {name: held_attribute(comfy.ops, name) for name in FETCHERS if hasattr(c
 
 @functools.cache  # Graphs are guarded on the very function.
 def _untraced(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    eager = paged_loras.repeatable(function) if name == "cast_bias_weight" else function
+    eager = undone_on_error(repeatable(function)) if name == "cast_bias_weight" else function
     outside_graph = torch.compiler.disable(eager)
     activations = getattr(comfy.ops, "INPUT_ACT_EAGER", {}) if name == "linear_input_act" else {}
 

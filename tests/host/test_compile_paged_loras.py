@@ -10,6 +10,7 @@ import math
 
 import comfy.memory_management
 import comfy.ops
+import comfy_aimdo.model_vbar
 import pytest
 import torch
 from comfy.model_patcher import LowVramPatch
@@ -32,6 +33,7 @@ class Pager:
         self.unload()
         monkeypatch.setattr(comfy.ops, "cast_bias_weight", self._fetch)
         monkeypatch.setattr(comfy.ops, "uncast_bias_weight", lambda *_: None)
+        monkeypatch.setattr(comfy_aimdo.model_vbar, "vbar_unpin", lambda _: None)
         for block in blocks if prefetches else ():
             block.register_forward_pre_hook(self._prefetch)
 
@@ -165,3 +167,38 @@ def test_a_prefetched_block_gets_its_lora_once(edited, graphs, monkeypatch, stre
     Pager(monkeypatch, first_block(flux), strength, fits=lambda number: False, prefetches=True)
     sampled, expected = flux.sample(compiled(edited(flux.model))), flux.sample()
     assert ran_compiled(sampled) and sampled.error_against(expected) < TOLERANCE < without.error_against(expected) / 30
+
+
+def run_out_after_adding_the_lora(layer):
+    class RunningOut(LowVramPatch):
+        calls = itertools.count()
+
+        def __call__(self, weight):
+            weight = super().__call__(weight)
+            if next(self.calls) == 0:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return weight
+
+    layer.weight_lowvram_function.__class__ = RunningOut
+
+
+@pytest.mark.parametrize(("fits", "prefetches"), [(True, False), (False, False), (False, True)])
+def test_a_shortage_inside_the_pager_leaves_no_half_fetched_weight(edited, graphs, monkeypatch, fits, prefetches):
+    flux = Fixture("flux")
+    pager = Pager(monkeypatch, first_block(flux), fits=lambda number: fits, prefetches=prefetches)
+    expected = flux.sample()
+    pager.unload()
+    run_out_after_adding_the_lora(layer := first_block(flux)[0].img_attn.proj)
+    short = flux.sample(compiled(edited(flux.model)))
+    assert "too little video memory" in short.log and short.error_against(expected) < TOLERANCE
+    assert hasattr(layer, "_prefetch") == prefetches
+
+
+def test_a_prefetched_weight_that_may_hold_its_lora_is_not_given_it_again(graphs, monkeypatch):
+    """Fetching it anew would overwrite the buffer in which the block's other weights wait."""
+    flux = Fixture("flux")
+    Pager(monkeypatch, first_block(flux), prefetches=True)
+    run_out_after_adding_the_lora(layer := first_block(flux)[0].img_attn.proj)
+    with pytest.raises(torch.OutOfMemoryError):
+        flux.sample(compiled(flux.model))
+    assert layer._v_signature is None
