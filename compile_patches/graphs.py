@@ -105,6 +105,7 @@ class _RunningBlock(NamedTuple):
     kind: "BlockKind"
     call: BlockCall
     observer: Observer
+    unchecked: list["_NewGraph"]  # Those that it has run.
 
     def stamps(self) -> list[object]:
         return self.call.stamps()
@@ -156,6 +157,18 @@ def _by_inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
 
+class _NewGraph:
+    """Tells each call that runs it, until one has been compared. A cancel can come between compiling and comparing."""
+
+    def __init__(self, compiled: Graph) -> None:
+        self._compiled, self.checked = compiled, False
+
+    def run(self, *inputs: Any) -> Any:
+        if not self.checked:
+            _caller.block.unchecked.append(self)
+        return self._compiled(*inputs)
+
+
 class _UnforeseenGraph(BaseException):
     """Leaves the compiler before anything has run, so that the inputs can be kept for the comparison."""
 
@@ -179,7 +192,7 @@ class BlockKind:
     def __init__(self, name: str, unique_name: str, options: CompileOptions) -> None:
         self.name = name
         self._fallback: str | None = None
-        self._unchecked = False
+        self._check_is_due = False
         self._shapes_seen: dict[Shapes, None] = {}
         self._code = _entry.__code__.replace(co_name=unique_name)
         self._compiled = torch.compile(
@@ -195,7 +208,7 @@ class BlockKind:
         else:
             shapes = call.shapes()
             try:
-                if first_of_run or self._unchecked or shapes not in self._shapes_seen:
+                if first_of_run or self._check_is_due or shapes not in self._shapes_seen:
                     with observer.irregular():
                         output, cause = self._try_repeatably(call, shapes, observer)
                 else:
@@ -239,8 +252,9 @@ class BlockKind:
     ) -> tuple[Any, str | None]:
         """A sound output, and the reason to stop compiling if there is one. Compiles only with saved arguments."""
         comparing, stamps = (_NOTHING, []) if kept is None else (observer.rehearsal(), call.stamps())
+        block = _RunningBlock(self, call, observer, [])
         try:
-            output = self._run_compiled(call, shapes, kept is not None, observer)
+            output = self._run_compiled(block, shapes, kept is not None)
         except Exception as error:
             cause = compiler_failure(error)
             if cause is None and (kept is None or is_out_of_memory(error)):
@@ -251,7 +265,10 @@ class BlockKind:
             output = call.again(kept).eagerly()
             return output, cause or failure_in_running(error)
         self._shapes_seen[shapes] = None
-        if not self._unchecked or kept is None or call.patched:
+        if not block.unchecked or call.patched:
+            return output, self._fallback
+        if kept is None:
+            self._check_is_due = True
             return output, self._fallback
         drew = kept.generators.drawn_from()
         with comparing:
@@ -261,15 +278,19 @@ class BlockKind:
         difference = mismatch(output, expected)
         if difference and may_repeat and were_paged(stamps, call.stamps()):
             raise _WeightsMoved
-        self._unchecked = False
         if difference:
-            _RunningBlock(self, call, observer).failed_check(difference)
-        return expected if difference else output, self._fallback
+            block.failed_check(difference)
+            return expected, self._fallback
+        self._check_is_due = False
+        for graph in block.unchecked:
+            graph.checked = True
+        return output, self._fallback
 
     def give_up(self, cause: str) -> None:
         self._fallback = cause
 
-    def _run_compiled(self, call: BlockCall, shapes: Shapes, may_compile: bool, observer: Observer) -> Any:
+    def _run_compiled(self, block: _RunningBlock, shapes: Shapes, may_compile: bool) -> Any:
+        call, observer = block.call, block.observer
         report, started, new_graphs = observer.report, time.perf_counter(), 0
 
         def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Graph:
@@ -281,10 +302,8 @@ class BlockKind:
                 report.reasons.append(self._reason(shapes))
                 observer.compiling(self, report.reasons[-1])
             new_graphs += 1
-            self._unchecked |= not call.patched
-            return self._around_a_patch(graph, inputs) if call.patched else _by_inductor(graph, inputs)
+            return self._around_a_patch(graph, inputs) if call.patched else _NewGraph(_by_inductor(graph, inputs)).run
 
-        block = _RunningBlock(self, call, observer)
         try:
             with _caller.holding(compile_graph=compile_graph, block=block), config.applied(config.RAISING):
                 return self._compiled(*_unbound(call.forward), *call.args, **call.kwargs)

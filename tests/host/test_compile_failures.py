@@ -1,5 +1,7 @@
 """Whatever goes wrong in compiling, the render finishes right and the user reads one plain message."""
 
+import itertools
+
 import comfy.model_management
 import pytest
 import torch
@@ -83,6 +85,27 @@ def test_cancel_is_honoured_between_graphs_and_everything_is_restored(flux, grap
     assert not any("forward" in vars(module) for module in flux.model.model.modules())
     sampled = flux.sample(compiled(flux.model))
     assert ran_compiled(sampled) and "compiling 2 of 2, SingleStreamBlock (first use)" in sampled.log
+
+
+def test_a_graph_whose_check_was_cancelled_is_not_vouched_for_by_another(wan, graphs):
+    def cancelled_then_wrong(graph):
+        calls = itertools.count()
+
+        def run(*inputs):
+            if next(calls) == 0:
+                raise comfy.model_management.InterruptProcessingException
+            return [x * 1.5 for x in graph(*inputs)]
+
+        return run
+
+    model = compiled(wan.model, shapes="static")
+    graphs.backend = cancelled_then_wrong
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        wan.sample(model)
+    graphs.backend = lambda graph: graph
+    assert ran_compiled(wan.sample(model, text=(30, wan.architecture.text[1])))
+    sampled = wan.sample(model)
+    assert sampled.error_against(wan.sample()) < 1e-4 and sampled.compile["check_failed"]
 
 
 @pytest.mark.parametrize("mode", config.MODES)
