@@ -105,7 +105,8 @@ def _figures(runs: list[Outcome], stock: list[Outcome]) -> dict[str, Any]:
         "repeats_exactly": all(torch.equal(outcome.latent, last.latent) for outcome in runs[1:]),
         "error_between_runs": max(outcome.error_against(last) for outcome in runs[1:]),
         "peak_bytes": last.peak_bytes,
-        "first_run": {"attention": first.attention, "compile": first.compile},
+        "paged_bytes": last.paged_bytes,
+        "first_run": {"attention": first.attention, "compile": first.compile, "peak_bytes": first.peak_bytes},
         "last_run": {"attention": last.attention, "compile": last.compile},
     }
 
@@ -119,7 +120,10 @@ def as_text(figures: dict[str, Any]) -> str:
             f"{row['error']:.2%}",
             f"{row['run_ms']:.0f}",
             f"{row['first_step_seconds']:.1f}",
-            f"{row['peak_bytes'] / 2**30:.2f}",
+            *(
+                f"{size / 2**30:.2f}"
+                for size in (row["peak_bytes"], row["first_run"]["peak_bytes"], row["paged_bytes"])
+            ),
             _served_by(row["last_run"]),
         ]
         for name, row in figures["rows"].items()
@@ -130,7 +134,8 @@ def as_text(figures: dict[str, Any]) -> str:
         f"{'dynamic VRAM' if figures['dynamic_vram'] else 'weights fully loaded'}{limit}, "
         f"Comfy Kitchen {'with' if figures['kitchen_cuda'] else 'without'} its CUDA kernels"
     )
-    header = ["row", "ms a step", "over stock", "latent error", "ms a run", "first step, s", "peak GiB", "served by"]
+    header = ["row", "ms a step", "over stock", "latent error", "ms a run", "first step, s"]
+    header += ["peak GiB", "in the first run", "paged weights", "served by"]
     failures = [f"{name} failed: {reason}" for name, reason in figures["failures"].items()]
     scatter = [
         f"Two runs of {name} differ by {row['error_between_runs']:.2%}."

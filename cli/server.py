@@ -34,6 +34,7 @@ class Outcome:
     attention: dict[str, Any]  # The two reports; empty without the node.
     compile: dict[str, Any]
     log: str
+    paged_bytes: int = 0  # Weights that dynamic VRAM holds on the card at the end. Torch's peak leaves them out.
 
     def error_against(self, other: "Outcome") -> float:
         return float((self.latent - other.latent).norm() / other.latent.norm())

@@ -82,7 +82,7 @@ def _timed_sampling(executor: WrapperExecutor, guider: Any, sigmas: Any, extra: 
         if step and callback is not None:
             callback(*step)
 
-    _readings.update(attention={}, compile={}, peak_bytes=0)
+    _readings.update(attention={}, compile={}, peak_bytes=0, paged_bytes=0)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     mark()
@@ -90,6 +90,8 @@ def _timed_sampling(executor: WrapperExecutor, guider: Any, sigmas: Any, extra: 
     if on_gpu:
         torch.cuda.synchronize()
         _readings["peak_bytes"] = torch.cuda.max_memory_allocated()
+        pagers = getattr(guider.model_patcher.model, "dynamic_vbars", {})
+        _readings["paged_bytes"] = sum(pages.loaded_size() for pages in pagers.values())
     _readings["step_ms"] = [a.elapsed_time(b) if on_gpu else (b - a) * 1000 for a, b in itertools.pairwise(marks)]
     return samples
 

@@ -103,6 +103,7 @@ def test_defaults_under_dynamic_vram_and_the_same_bits_after_a_restart(tmp_path)
     assert "prepared for dynamic VRAM" in stock.log and zeroed.error_against(stock) > 0.045
     assert all(torch.equal(run.latent, runs[0].latent) and run.compile["eager_calls"] == 0 for run in runs)
     assert all(run.compile["compiled_calls"] > 0 for run in runs)
+    assert stock.paged_bytes > 2**25 and runs[1].peak_bytes <= 1.05 * stock.peak_bytes
     assert runs[0].error_against(stock) < 0.015 and runs[2].attention["measuring_seconds"] == 0
 
 
