@@ -9,7 +9,7 @@ import comfy.ops
 import torch
 
 from ...compile_patches.held import held_attribute
-from .failed_fetches import undone_on_error
+from .failed_fetches import shortages_in_loras_raised, undone_on_error
 from .paged_loras import repeatable
 
 # The last is in newer ComfyUI only. Each takes the layer first.
@@ -42,7 +42,7 @@ def hosts_fetcher() -> Any:
 
 @contextlib.contextmanager
 def outside_graphs() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, shortages_in_loras_raised():
         for name, held in _held.items():
             stack.enter_context(held.held_at(_untraced(name, held.unheld_value())))
         yield

@@ -6,6 +6,7 @@ weights here. Only the pages are a stand-in, since they need a GPU.
 
 import collections
 import itertools
+import logging
 import math
 
 import comfy.memory_management
@@ -14,6 +15,7 @@ import comfy_aimdo.model_vbar
 import pytest
 import torch
 from comfy.model_patcher import LowVramPatch
+from comfy.weight_adapter.lora import LoRAAdapter
 
 from support.host import Fixture, compiled, patched, ran_compiled, with_override
 
@@ -202,3 +204,24 @@ def test_a_prefetched_weight_that_may_hold_its_lora_is_not_given_it_again(graphs
     with pytest.raises(torch.OutOfMemoryError):
         flux.sample(compiled(flux.model))
     assert layer._v_signature is None
+
+
+def test_a_shortage_that_the_host_only_logs_does_not_drop_the_lora(edited, graphs, monkeypatch):
+    flux, product, calls = Fixture("flux"), torch.mm, itertools.count()
+    pager = Pager(monkeypatch, first_block(flux))
+    for layer in pager.layers:
+        up, down = torch.randn(layer.out_features, 4) * layer.weight.std().item(), torch.randn(4, layer.in_features)
+        lora = LoRAAdapter(set(), (up, down, None, None, None, None))
+        layer.weight_lowvram_function = LowVramPatch("weight", {"weight": [(0.5, lora, 1.0, None, None)]})
+    expected = flux.sample()
+    pager.unload()
+
+    def short_at_first(*factors):
+        if next(calls) == 0:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return product(*factors)
+
+    monkeypatch.setattr(torch, "mm", short_at_first)
+    short = flux.sample(compiled(edited(flux.model)))
+    assert short.error_against(expected) < TOLERANCE and "too little video memory" in short.log
+    assert not logging.root.filters

@@ -6,6 +6,7 @@ import pytest
 
 from sagepatch.cli.server import Server
 from sagepatch.cli.workflows import compile_node, sampling_workflow
+from sagepatch.compile_patches.graphs import NO_ROOM
 
 pytestmark = pytest.mark.gpu
 
@@ -22,12 +23,13 @@ from sagepatch.compile_patches import compiler, graphs
 for name, dtype in (("fp8", torch.float8_e4m3fn), ("bf16", torch.bfloat16)):
     ARCHITECTURES[name] = replace(ARCHITECTURES["demo-wan"], weight_dtype=dtype, latent=(16, 8, 60, 104), lora_rank=16)
 PLACES = {"pager": (comfy.model_patcher.LowVramPatch, "__call__"), "comparison": (graphs, "mismatch")}
+PLACES["lora"] = torch, "mm"
 
 def asking_too_much(function, fails_at):
     calls = itertools.count()
 
-    def asking(*args):
-        result = function(*args)
+    def asking(*args, **kwargs):
+        result = function(*args, **kwargs)
         if next(calls) == fails_at:
             torch.empty(2**40, dtype=torch.uint8, device="cuda")
         return result
@@ -47,7 +49,7 @@ class Shortage:
             pages.prioritize()
             owner, name = PLACES.get(place, (graphs, "mismatch"))
             own = getattr(owner, name)
-            setattr(owner, name, asking_too_much(own, {"pager": 2, "comparison": 0}.get(place)))
+            setattr(owner, name, asking_too_much(own, {"pager": 2, "lora": 2, "comparison": 0}.get(place)))
             torch.cuda.empty_cache()
             torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1] or 1.0)
             try:
@@ -81,13 +83,15 @@ def run(server, model, *patches, place="", limit=0):
 
 
 def assert_finished_uncompiled(short, stock, most_pinned):
-    assert "prepared for dynamic VRAM" in stock.log and short.log.count("too little video memory") == 1, short.log
+    assert "prepared for dynamic VRAM" in stock.log and list(short.compile["fallbacks"].values()) == [NO_ROOM], (
+        short.log
+    )
     assert short.error_against(stock) < 0.015 and not short.compile["check_failed"]
     half_fetched, pinned = map(int, re.findall(r"half fetched: (\d+), pinned: (\d+)", short.log)[-1])
     assert half_fetched == 0 and pinned <= most_pinned
 
 
-@pytest.mark.parametrize("place", ["pager", "comparison"])
+@pytest.mark.parametrize("place", ["pager", "lora", "comparison"])
 @pytest.mark.parametrize("model", ["fp8", "bf16"])
 def test_an_allocation_that_the_card_refuses(server, model, place):
     stock, short = run(server, model), run(server, model, compile_node(), place=place)
