@@ -1,4 +1,4 @@
-"""Checks one graph against its own uncompiled operations, for code that must not run twice."""
+"""Checks one graph against its own uncompiled operations, where the whole block cannot be run twice."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -17,6 +17,11 @@ Graph = Callable[..., Any]
 class Caller(Protocol):
     """The block call that runs a graph."""
 
+    @property
+    def unchecked(self) -> list["NewGraph"]: ...
+
+    def compares_whole_block(self) -> bool: ...
+
     def stamps(self) -> list[object]: ...
 
     def rehearsal(self) -> AbstractContextManager[object]: ...
@@ -28,6 +33,22 @@ class Caller(Protocol):
     def ran_out_of_memory(self) -> None: ...
 
     def gives_up_after(self, error: Exception) -> bool: ...
+
+
+class NewGraph:
+    """Unchecked until a block that ran it is compared: a cancel can come between compiling and comparing."""
+
+    def __init__(self, compiled: Graph, traced: Graph, current_caller: Callable[[], Caller]) -> None:
+        self._compiled, self._current_caller = compiled, current_caller
+        self._checking_itself = checked_once(compiled, traced, current_caller)
+        self.checked = False
+
+    def run(self, *inputs: Any) -> Any:
+        if self.checked:
+            return self._compiled(*inputs)
+        caller = self._current_caller()
+        caller.unchecked.append(self)
+        return (self._compiled if caller.compares_whole_block() else self._checking_itself)(*inputs)
 
 
 def checked_once(compiled: Graph, traced: Graph, current_caller: Callable[[], Caller]) -> Graph:

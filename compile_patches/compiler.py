@@ -12,13 +12,12 @@ from torch import nn
 from . import config
 from .blocks import find_blocks, is_linear
 from .forwards import Forward, SwappedForwards
-from .graphs import BlockCall, BlockKind, CompileOptions, Observer
+from .graphs import Arguments, BlockCall, BlockKind, CompileOptions, Observer
 from .opaque_layers import HiddenLayers
 from .paging import Stamps, no_stamps
 
 # For the whole process, so that editing a node or loading the model again keeps the graphs.
 _kinds: dict[tuple[object, ...], BlockKind] = {}
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # A hidden layer has no backward pass, and a compiled one would go unchecked.
 TRAINING = "it is being trained; no action is needed"
 
@@ -87,12 +86,13 @@ class CompiledModel:
         if objection := TRAINING if torch.is_grad_enabled() else self._host.objection(block, kwargs):
             self._host.count_uncompiled(kind.name, objection)
             return forward(*args, **kwargs)
-        args, kwargs = self._host.simplify(block, args, kwargs)
         patched = self._host.patches(block)
         caller = block if patched else kind  # A patch may treat each block differently.
         first_of_run = caller not in self._called
         self._called.add(caller)
-        call = BlockCall(forward, args, kwargs, patched, self._stamps[block])
+        call = BlockCall(
+            forward, args, kwargs, patched, self._stamps[block], functools.partial(self._host.simplify, block)
+        )
         with hidden.from_the_compiler():
             return kind.call(call, first_of_run, self._host)
 

@@ -13,7 +13,7 @@ import torch
 from ..attention.errors import is_out_of_memory
 from . import config
 from .cache import CompileCache
-from .checked_graph import Graph, checked_once
+from .checked_graph import Graph, NewGraph, checked_once
 from .comparison import mismatch, tensors_in
 from .failures import cause_and_cure, compiler_failure, failure_in_running, is_request_to_dynamo
 from .forwards import Forward
@@ -21,6 +21,7 @@ from .paging import MOST_COMPARISONS, Stamps, were_paged
 from .saved_arguments import SavedArguments
 
 Shapes = tuple[torch.Size, ...]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 RANDOM = "it draws random numbers, and would draw others if compiled; no action is needed"
 NO_ROOM = "there was too little video memory to check it; use a smaller size, and restart ComfyUI to try again"
 _NOTHING: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
@@ -81,12 +82,16 @@ class BlockCall(NamedTuple):
     kwargs: dict[str, Any]
     patched: bool  # Another node's code runs inside. It may keep state, so only the graphs are run twice.
     stamps: Stamps
+    simplify: Callable[[tuple[Any, ...], dict[str, Any]], Arguments]  # For the compiler alone, since it may copy.
 
     def eagerly(self) -> Any:
         return self.forward(*self.args, **self.kwargs)
 
     def again(self, saved: SavedArguments | None) -> "BlockCall":
-        return self if saved is None else BlockCall(self.forward, *saved.restored(), self.patched, self.stamps)
+        if saved is None:
+            return self
+        args, kwargs = saved.restored()
+        return self._replace(args=args, kwargs=kwargs)
 
     def shapes(self) -> Shapes:
         return tuple(x.shape for x in tensors_in([self.args, list(self.kwargs.values())]))
@@ -105,7 +110,11 @@ class _RunningBlock(NamedTuple):
     kind: "BlockKind"
     call: BlockCall
     observer: Observer
-    unchecked: list["_NewGraph"]  # Those that it has run.
+    saved: bool  # Its arguments are, so it may compile and be made again.
+    unchecked: list[NewGraph]  # Those that it has run.
+
+    def compares_whole_block(self) -> bool:
+        return self.saved and not self.call.patched
 
     def stamps(self) -> list[object]:
         return self.call.stamps()
@@ -157,16 +166,9 @@ def _by_inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
 
-class _NewGraph:
-    """Tells each call that runs it, until one has been compared. A cancel can come between compiling and comparing."""
-
-    def __init__(self, compiled: Graph) -> None:
-        self._compiled, self.checked = compiled, False
-
-    def run(self, *inputs: Any) -> Any:
-        if not self.checked:
-            _caller.block.unchecked.append(self)
-        return self._compiled(*inputs)
+def _running_block() -> _RunningBlock:
+    """A graph outlives its run, so it asks for the call that runs it."""
+    return _caller.block
 
 
 class _UnforeseenGraph(BaseException):
@@ -207,6 +209,7 @@ class BlockKind:
             output = call.eagerly()
         else:
             shapes = call.shapes()
+            self._check_is_due &= not first_of_run  # Its graph may never run again.
             try:
                 if first_of_run or self._check_is_due or shapes not in self._shapes_seen:
                     with observer.irregular():
@@ -252,9 +255,9 @@ class BlockKind:
     ) -> tuple[Any, str | None]:
         """A sound output, and the reason to stop compiling if there is one. Compiles only with saved arguments."""
         comparing, stamps = (_NOTHING, []) if kept is None else (observer.rehearsal(), call.stamps())
-        block = _RunningBlock(self, call, observer, [])
+        block = _RunningBlock(self, call, observer, kept is not None, [])
         try:
-            output = self._run_compiled(block, shapes, kept is not None)
+            output = self._run_compiled(block, shapes)
         except Exception as error:
             cause = compiler_failure(error)
             if cause is None and (kept is None or is_out_of_memory(error)):
@@ -289,24 +292,27 @@ class BlockKind:
     def give_up(self, cause: str) -> None:
         self._fallback = cause
 
-    def _run_compiled(self, block: _RunningBlock, shapes: Shapes, may_compile: bool) -> Any:
+    def _run_compiled(self, block: _RunningBlock, shapes: Shapes) -> Any:
         call, observer = block.call, block.observer
         report, started, new_graphs = observer.report, time.perf_counter(), 0
 
         def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Graph:
             nonlocal new_graphs
-            # After a graph break the inputs may have changed already. Such a graph is compared at the next call.
-            if not may_compile and _tracing_from_the_start(self._code):
+            # After a graph break the inputs may have changed already. The whole block is compared at the next call.
+            if not block.saved and _tracing_from_the_start(self._code):
                 raise _UnforeseenGraph
             if not new_graphs:
                 report.reasons.append(self._reason(shapes))
                 observer.compiling(self, report.reasons[-1])
             new_graphs += 1
-            return self._around_a_patch(graph, inputs) if call.patched else _NewGraph(_by_inductor(graph, inputs)).run
+            if call.patched:
+                return self._around_a_patch(graph, inputs)
+            return NewGraph(_by_inductor(graph, inputs), graph.forward, _running_block).run
 
+        args, kwargs = call.simplify(call.args, call.kwargs)
         try:
             with _caller.holding(compile_graph=compile_graph, block=block), config.applied(config.RAISING):
-                return self._compiled(*_unbound(call.forward), *call.args, **call.kwargs)
+                return self._compiled(*_unbound(call.forward), *args, **kwargs)
         finally:
             if new_graphs:
                 report.graphs += new_graphs
@@ -323,8 +329,7 @@ class BlockKind:
                 return self._around_a_patch(graph, inputs)
             self._fallback = cause_and_cure(error)
             return graph.forward
-        # The graph outlives this run, so it asks for the call that first runs it.
-        return checked_once(compiled, graph.forward, lambda: _caller.block)
+        return checked_once(compiled, graph.forward, _running_block)
 
     def _reason(self, shapes: Shapes) -> str:
         if not self._shapes_seen:

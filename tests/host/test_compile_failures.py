@@ -1,15 +1,14 @@
 """Whatever goes wrong in compiling, the render finishes right and the user reads one plain message."""
 
-import itertools
-
 import comfy.model_management
 import pytest
 import torch
 
 from sagepatch.attention import BadInputError
 from sagepatch.compile_patches import config
+from sagepatch.compile_patches import graphs as block_graphs
 from sagepatch.nodes.compile_model import SagePatchCompile
-from support.host import compiled, ran_compiled, with_override
+from support.host import Fixture, compiled, ran_compiled, with_override
 
 
 def assert_fell_back(fixture, model, words, expected=None):
@@ -87,25 +86,62 @@ def test_cancel_is_honoured_between_graphs_and_everything_is_restored(flux, grap
     assert ran_compiled(sampled) and "compiling 2 of 2, SingleStreamBlock (first use)" in sampled.log
 
 
-def test_a_graph_whose_check_was_cancelled_is_not_vouched_for_by_another(wan, graphs):
-    def cancelled_then_wrong(graph):
-        calls = itertools.count()
+def leave_wrong_graphs_unchecked(fixture, model, graphs, monkeypatch):
+    def cancel(_):
+        raise comfy.model_management.InterruptProcessingException
 
-        def run(*inputs):
-            if next(calls) == 0:
-                raise comfy.model_management.InterruptProcessingException
-            return [x * 1.5 for x in graph(*inputs)]
-
-        return run
-
-    model = compiled(wan.model, shapes="static")
-    graphs.backend = cancelled_then_wrong
-    with pytest.raises(comfy.model_management.InterruptProcessingException):
-        wan.sample(model)
+    graphs.backend = lambda graph: lambda *inputs: [x * 1.5 if torch.is_tensor(x) else x for x in graph(*inputs)]
+    with monkeypatch.context() as patch, pytest.raises(comfy.model_management.InterruptProcessingException):
+        patch.setattr(block_graphs.BlockCall, "eagerly", cancel)
+        fixture.sample(model)
     graphs.backend = lambda graph: graph
+
+
+def wan_with_a_graph_break():
+    wan = Fixture("wan")
+    for block in wan.model.model.diffusion_model.blocks:
+        block.norm1.register_forward_hook(torch.compiler.disable(lambda _, __, out: out))
+    return wan
+
+
+def test_a_graph_whose_check_was_cancelled_is_not_vouched_for_by_another(wan, graphs, monkeypatch):
+    model = compiled(wan.model, shapes="static")
+    leave_wrong_graphs_unchecked(wan, model, graphs, monkeypatch)
     assert ran_compiled(wan.sample(model, text=(30, wan.architecture.text[1])))
     sampled = wan.sample(model)
     assert sampled.error_against(wan.sample()) < 1e-4 and sampled.compile["check_failed"]
+
+
+def test_an_unchecked_graph_never_serves_in_the_middle_of_a_run(wan, graphs, monkeypatch):
+    def with_a_prompt_cut_to(tokens):
+        def cutting(arguments, block):
+            return block["original_block"]({**arguments, "txt": arguments["txt"][:, :tokens]})
+
+        model = wan.model.clone()
+        model.set_model_patch_replace(cutting, "dit", "double_block", 1)
+        return model
+
+    assert ran_compiled(wan.sample(compiled(with_a_prompt_cut_to(None), shapes="static")))
+    model = compiled(with_a_prompt_cut_to(7), shapes="static")
+    leave_wrong_graphs_unchecked(wan, model, graphs, monkeypatch)
+    sampled = wan.sample(model)
+    assert sampled.error_against(wan.sample(with_a_prompt_cut_to(7))) < 1e-4 and sampled.compile["check_failed"]
+
+
+def test_an_unchecked_graph_never_serves_under_another_override_that_shares_it(graphs, monkeypatch):
+    wan = wan_with_a_graph_break()
+    leave_wrong_graphs_unchecked(wan, compiled(wan.model), graphs, monkeypatch)
+    edited = with_override(wan.model, lambda attention, *a, **k: attention(*a, **k))
+    sampled = wan.sample(compiled(edited))
+    assert sampled.error_against(wan.sample(edited)) < 1e-4 and sampled.compile["check_failed"]
+
+
+def test_a_graph_that_never_runs_again_costs_later_runs_no_copies(graphs, monkeypatch):
+    wan, saves, save = wan_with_a_graph_break(), [], block_graphs.SavedArguments
+    with wan.model.model.diffusion_model.blocks[-1].norm2.register_forward_hook(lambda _, __, out: out * 1.01):
+        wan.sample(compiled(wan.model), steps=1)
+    monkeypatch.setattr(block_graphs, "SavedArguments", lambda *arguments: saves.append(None) or save(*arguments))
+    assert ran_compiled(wan.sample(compiled(wan.model))) and len(saves) == 1
 
 
 @pytest.mark.parametrize("mode", config.MODES)

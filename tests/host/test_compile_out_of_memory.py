@@ -107,6 +107,26 @@ def test_the_copies_and_both_results_are_freed_before_the_retry(wan, graphs, mon
     assert len(held) == 3 and alive_at_the_retry[:2] == [1, 0]
 
 
+def test_the_retry_holds_no_more_than_any_uncompiled_block(wan, graphs, monkeypatch):
+    """Wan's first block has a strided input, which is made dense for the compiler."""
+    gelu, held = torch.nn.functional.gelu, []
+
+    def counting(x, **options):
+        gc.collect()
+        storages = (each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor)
+        held.append(sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()))
+        return gelu(x, **options)
+
+    def short_of_memory(*_):
+        monkeypatch.setattr(torch.nn.functional, "gelu", counting)
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    graphs.backend = lambda graph: short_of_memory
+    wan.sample(compiled(wan.model), steps=1)
+    retry, *later = held
+    assert retry <= min(later)
+
+
 @pytest.mark.parametrize("place", ["copying", "copying for a graph", "compiled call", "comparing a graph"])
 def test_a_patch_that_counts_its_calls_sees_no_more(graphs, monkeypatch, place):
     flux, calls = Fixture("flux"), []
