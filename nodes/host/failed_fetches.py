@@ -1,12 +1,14 @@
 """An error in dynamic VRAM's pager leaves a layer half fetched, and a retry would compute with that weight."""
 
 import contextlib
+import functools
 import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from comfy_aimdo import model_vbar
 from torch import nn
 
@@ -20,7 +22,7 @@ def undone_on_error(fetch: Callable[..., Any]) -> Callable[..., Any]:
     def fetch_or_undo(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         prefetch = vars(layer).get("_prefetch")
         if prefetch is not None and SPOILT in prefetch:
-            raise prefetch[SPOILT]
+            raise prefetch[SPOILT]()
         try:
             return fetch(layer, *args, **kwargs)
         except Exception as error:
@@ -28,10 +30,15 @@ def undone_on_error(fetch: Callable[..., Any]) -> Callable[..., Any]:
                 _forget_fetch(layer)
             elif patchers_of(layer) and prefetch["signature"] is not None and not prefetch["resident"]:
                 # A new fetch would overwrite the buffer in which the block's other weights wait.
-                vars(layer)["_v_signature"], prefetch[SPOILT] = None, error
+                vars(layer)["_v_signature"], prefetch[SPOILT] = None, _maker_of(error)
             raise
 
     return fetch_or_undo
+
+
+def _maker_of(error: Exception) -> Callable[[], Exception]:
+    """The error itself would keep the tensors of its traceback."""
+    return functools.partial(torch.OutOfMemoryError if is_out_of_memory(error) else RuntimeError, str(error))
 
 
 def _forget_fetch(layer: Any) -> None:
