@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from ..attention.errors import is_out_of_memory
@@ -78,7 +79,7 @@ def checked_once(compiled: Graph, traced: Graph, current_caller: Callable[[], Ca
                 return outputs
             if not generators.restore():  # Inductor draws other random numbers than eager code would.
                 with comparing:
-                    difference = mismatch(outputs, traced(*_copies(before)))
+                    difference = _difference_from(traced, before, inputs, outputs)
                 if difference is None:
                     chosen = compiled
                     return outputs
@@ -100,6 +101,14 @@ def checked_once(compiled: Graph, traced: Graph, current_caller: Callable[[], Ca
             return traced(*inputs)
 
     return run
+
+
+def _difference_from(traced: Graph, before: tuple[Any, ...], after: tuple[Any, ...], outputs: Any) -> str | None:
+    """What a graph writes to its inputs is a result too, and may be its only one."""
+    copies = _copies(before)
+    expected = traced(*copies)
+    written = [at for at, copy in enumerate(copies) if copy is not before[at] and not torch.equal(copy, before[at])]
+    return mismatch([outputs, [after[at] for at in written]], [expected, [copies[at] for at in written]])
 
 
 def _copies(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
