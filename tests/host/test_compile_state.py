@@ -108,6 +108,24 @@ def test_an_error_after_a_patch_has_run(wan, graphs, failing, words):
     assert sampled.error_against(wan.sample(edited)) < TOLERANCE
 
 
+def test_a_miscompiled_block_that_only_writes_to_its_input(graphs, monkeypatch):
+    """As LTX-2's blocks do, whose graphs therefore return nothing."""
+
+    def adding_in_place(block, img, txt, **_):
+        img.add_(block.img_mlp(img))
+        return img, txt
+
+    def twice_without_results(graph):
+        return lambda *inputs: graph(*inputs) or graph(*inputs)
+
+    flux = Fixture("flux")
+    monkeypatch.setattr(type(flux.model.model.diffusion_model.double_blocks[0]), "forward", adding_in_place)
+    edited = with_override(flux.model, lambda attention, *a, **k: attention(*a, **k))
+    graphs.backend = twice_without_results
+    sampled = flux.sample(compiled(edited))
+    assert sampled.error_against(flux.sample(edited)) < TOLERANCE and sampled.compile["check_failed"]
+
+
 def test_a_damaged_cache_under_a_patch_costs_one_call(wan, graphs, monkeypatch):
     rebuilt = []
     monkeypatch.setattr(CompileCache, "rebuild_after", lambda cache, error: rebuilt.append(error) or len(rebuilt) == 1)
