@@ -1,7 +1,6 @@
 """Checking a new graph takes more memory than the block does. A render that fits without the node still finishes."""
 
 import gc
-import itertools
 import weakref
 
 import pytest
@@ -11,22 +10,9 @@ from sagepatch.compile_patches import checked_graph, saved_arguments
 from sagepatch.compile_patches import graphs as block_graphs
 from sagepatch.compile_patches.comparison import tensors_in
 from support.host import Fixture, compiled, patched, with_override
-from support.planted import Planted, noise
+from support.planted import Planted, failing_once, noise
 
 MESSAGE = "too little video memory"
-
-
-def failing_once(function):
-    """Only after its work, so that whatever it writes to has been written to."""
-    calls = itertools.count()
-
-    def failing(*args, **kwargs):
-        result = function(*args, **kwargs)
-        if next(calls) == 0:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return result
-
-    return failing
 
 
 def plant_shortage(place, graphs, monkeypatch):

@@ -18,6 +18,7 @@ from comfy.model_patcher import LowVramPatch
 from comfy.weight_adapter.lora import LoRAAdapter
 
 from support.host import Fixture, compiled, patched, ran_compiled, with_override
+from support.planted import failing_once
 
 TOLERANCE = 1e-4
 
@@ -173,13 +174,7 @@ def test_a_prefetched_block_gets_its_lora_once(edited, graphs, monkeypatch, stre
 
 def run_out_after_adding_the_lora(layer):
     class RunningOut(LowVramPatch):
-        calls = itertools.count()
-
-        def __call__(self, weight):
-            weight = super().__call__(weight)
-            if next(self.calls) == 0:
-                raise torch.OutOfMemoryError("CUDA out of memory")
-            return weight
+        __call__ = failing_once(LowVramPatch.__call__)
 
     layer.weight_lowvram_function.__class__ = RunningOut
 
@@ -207,7 +202,7 @@ def test_a_prefetched_weight_that_may_hold_its_lora_is_not_given_it_again(graphs
 
 
 def test_a_shortage_that_the_host_only_logs_does_not_drop_the_lora(edited, graphs, monkeypatch):
-    flux, product, calls = Fixture("flux"), torch.mm, itertools.count()
+    flux = Fixture("flux")
     pager = Pager(monkeypatch, first_block(flux))
     for layer in pager.layers:
         up, down = torch.randn(layer.out_features, 4) * layer.weight.std().item(), torch.randn(4, layer.in_features)
@@ -215,13 +210,7 @@ def test_a_shortage_that_the_host_only_logs_does_not_drop_the_lora(edited, graph
         layer.weight_lowvram_function = LowVramPatch("weight", {"weight": [(0.5, lora, 1.0, None, None)]})
     expected = flux.sample()
     pager.unload()
-
-    def short_at_first(*factors):
-        if next(calls) == 0:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return product(*factors)
-
-    monkeypatch.setattr(torch, "mm", short_at_first)
+    monkeypatch.setattr(torch, "mm", failing_once(torch.mm))
     short = flux.sample(compiled(edited(flux.model)))
     assert short.error_against(expected) < TOLERANCE and "too little video memory" in short.log
     assert not logging.root.filters

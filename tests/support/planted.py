@@ -1,5 +1,6 @@
 """A stand-in backend, for planting faults and watching what a kernel is handed."""
 
+import itertools
 import time
 from dataclasses import replace
 
@@ -92,3 +93,16 @@ def out_of_memory_with_two_heads(out, call, number):
 
 def from_call(first, fault):
     return lambda out, call, number: fault(out, call, number) if number >= first else out
+
+
+def failing_once(function):
+    """Only after its work, so that whatever it writes to has been written to."""
+    calls = itertools.count()
+
+    def failing(*args, **kwargs):
+        result = function(*args, **kwargs)
+        if next(calls) == 0:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return result
+
+    return failing
