@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 from ..attention.environment import describe_device
 from . import bench_attention, bench_plot, bench_starts, bench_steps
 from .activations import dinov2_activations
+from .bench_servers import VRAM
 from .errors import CommandError
+from .workflows import paged_weights_node
 
 DEFAULT_PICTURE = Path("bench.png")
 TABLES = ("attention", "steps", "both", "starts")
@@ -28,12 +31,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--rows", nargs="+", metavar="ROW", help="ways to sample, as the table names them (default: all)")
     option("--steps", type=int, default=7, help="steps in each run (default: 7)")
     option("--rounds", type=int, default=2, help="timed runs of each row, interleaved (default: 2)")
-    option("--vram", choices=bench_steps.VRAM, default="full", help="--highvram, or dynamic VRAM (in 12 or 24 GB)")
+    option("--vram", choices=VRAM, default="full", help="--highvram, or dynamic VRAM (in 12 or 24 GB)")
+    option("--paged-weights", type=float, metavar="GIB", help="the most that dynamic VRAM may keep on the card")
+    option("--cold", action="store_true", help="starts: each row with empty caches of its own, then restarted")
 
 
 def run(options: argparse.Namespace) -> int:
     if options.steps < 2 or options.rounds < 1:
         raise CommandError("A step's time needs --steps of 2 or more and --rounds of 1 or more.")
+    if options.cold and options.table != "starts":
+        raise CommandError("Only the starts table has a cold row. Add --table starts, or leave out --cold.")
+    if options.paged_weights is not None:
+        if options.vram == "full":
+            raise CommandError("Only dynamic VRAM pages weights. Add --vram dynamic, or leave out --paged-weights.")
+        if not 0 <= options.paged_weights < math.inf:
+            raise CommandError("--paged-weights is a size in GiB. Give 0 or more.")
     if options.json and options.from_json:
         raise CommandError("--from-json measures nothing for --json to write. Leave one of them out.")
     picture = options.plot or (DEFAULT_PICTURE if options.from_json else None)
@@ -69,6 +81,9 @@ def _measured(options: argparse.Namespace) -> dict[str, Any]:
     figures: dict[str, Any] = {"device": describe_device(device)}
     print(figures["device"] + ("" if on_gpu else ". There is no GPU, so small sizes are the default."), flush=True)
     rows = bench_steps.chosen_rows(options.rows, device)
+    if options.paged_weights is not None:
+        figures["paged_weights"] = options.paged_weights
+        rows = {name: [*patches, paged_weights_node(options.paged_weights)] for name, patches in rows.items()}
     try:
         if options.table in ("attention", "both"):
             cases = options.cases or (bench_attention.REAL_CASES if on_gpu else ["small"])
@@ -79,7 +94,7 @@ def _measured(options: argparse.Namespace) -> dict[str, Any]:
         if options.table == "starts":
             figures["starts"], named = [], {name: rows[name] for name in options.rows or rows}
             for model in models:
-                figures["starts"].append(bench_starts.measure(model, named, options.steps, options.vram))
+                figures["starts"].append(bench_starts.measure(model, named, options.steps, options.vram, options.cold))
                 print(bench_starts.as_text(figures["starts"][-1]), flush=True)
         if options.table in ("steps", "both"):
             figures["steps"] = []

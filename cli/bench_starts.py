@@ -1,33 +1,47 @@
 """The benchmark's third table: the first step of the first prompt, each row in a ComfyUI that has just started."""
 
+import contextlib
 import time
 from typing import Any
 
-from .bench_steps import Rows, fresh_server
+from .bench_servers import empty_caches, fresh_server
+from .bench_steps import Rows, served_by
 from .errors import CommandError
-from .server import Server, Workflow
+from .server import Outcome, Server, Workflow
 from .tables import table
 from .workflows import sampling_workflow
 
+Start = tuple[Outcome, float]  # With the seconds of the whole prompt.
 
-def measure(model: str, rows: Rows, steps: int, vram: str) -> dict[str, Any]:
-    figures, failures = {}, {}
+
+def measure(model: str, rows: Rows, steps: int, vram: str, cold: bool = False) -> dict[str, Any]:
+    """With `cold` each row starts twice in caches of its own, which are empty at first."""
+    starts: dict[str, Start] = {}
+    failures = {}
     for name, patches in rows.items():
-        with fresh_server(vram) as server:
-            try:
-                figures[name] = _first_prompt(server, sampling_workflow(model, patches, steps))
-            except CommandError as error:
-                failures[name] = str(error).splitlines()[0]
-    return {"model": model, "steps": steps, "rows": figures, "failures": failures}
+        with empty_caches() if cold else contextlib.nullcontext() as caches:
+            for label in [name, f"{name}, restarted"] if cold else [name]:
+                with fresh_server(vram, caches) as server:
+                    try:
+                        starts[label] = _first_prompt(server, sampling_workflow(model, patches, steps))
+                    except CommandError as error:
+                        failures[label] = str(error).splitlines()[0]
+    stock = starts["stock"][0] if "stock" in starts else None
+    figures = {label: _figures(*start, stock) for label, start in starts.items()}
+    return {"model": model, "steps": steps, "cold": cold, "rows": figures, "failures": failures}
 
 
-def _first_prompt(server: Server, workflow: Workflow) -> dict[str, Any]:
+def _first_prompt(server: Server, workflow: Workflow) -> Start:
     queued = time.perf_counter()
-    outcome = server.run(workflow)
+    return server.run(workflow), time.perf_counter() - queued
+
+
+def _figures(outcome: Outcome, prompt_seconds: float, stock: Outcome | None) -> dict[str, Any]:
     return {
         "first_step_seconds": outcome.step_ms[0] / 1000,
-        "prompt_seconds": time.perf_counter() - queued,
+        "prompt_seconds": prompt_seconds,
         "last_step_ms": outcome.step_ms[-1],
+        "error": None if stock is None else outcome.error_against(stock),
         "attention": outcome.attention,
         "compile": outcome.compile,
     }
@@ -35,9 +49,16 @@ def _first_prompt(server: Server, workflow: Workflow) -> dict[str, Any]:
 
 def as_text(figures: dict[str, Any]) -> str:
     rows = [
-        [name, f"{row['first_step_seconds']:.1f}", f"{row['prompt_seconds']:.1f}", f"{row['last_step_ms']:.1f}"]
+        [
+            name,
+            *(f"{row[key]:.1f}" for key in ("first_step_seconds", "prompt_seconds", "last_step_ms")),
+            "needs the row stock" if row["error"] is None else f"{row['error']:.2%}",
+            served_by(row),
+        ]
         for name, row in figures["rows"].items()
     ]
-    title = f"\nThe first prompt of {figures['model']}, {figures['steps']} steps, with the caches as they are"
+    caches = "each row with empty caches, then restarted" if figures["cold"] else "with the caches as they are"
+    title = f"\nThe first prompt of {figures['model']}, {figures['steps']} steps, {caches}"
+    header = ["row", "first step, s", "whole prompt, s", "last step, ms", "latent error", "served by"]
     failures = [f"{name} failed: {reason}" for name, reason in figures["failures"].items()]
-    return "\n\n".join([title, table(["row", "first step, s", "whole prompt, s", "last step, ms"], rows), *failures])
+    return "\n\n".join([title, table(header, rows), *failures])

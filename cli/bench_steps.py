@@ -1,23 +1,20 @@
 """The benchmark's second table: whole sampling steps through a real ComfyUI server, interleaved."""
 
-import contextlib
 import statistics
-import tempfile
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..attention.backends import BACKENDS
+from .bench_servers import VRAM, fresh_server
 from .errors import CommandError
-from .server import Outcome, Server, device_flags
+from .server import Outcome
 from .tables import table
 from .workflows import Node, attention_node, compile_node, sampling_workflow, trial_attention_node
 
 MODELS = ("flux", "wan", "wan-14b", "sdxl", "flux-fp8-lora", "demo-wan", "small-flux", "small-wan", "small-sd")
-# Gigabytes of the card that are left to ComfyUI.
-VRAM = {"full": None, "dynamic": None, "dynamic-12": 12, "dynamic-24": 24}
+HOSTS_COMPILE = "TorchCompileModel"
 Rows = dict[str, list[Node]]
 
 
@@ -37,35 +34,31 @@ def chosen_rows(names: Sequence[str] | None, device: torch.device) -> Rows:
     if "sage" in rows:
         rows["host-sage"] = [trial_attention_node("host_sage")]
     rows["attention-zeroed"] = [trial_attention_node("zeroed")]
-    rows["TorchCompileModel"] = [("TorchCompileModel", {"backend": "inductor"})]
+    rows[HOSTS_COMPILE] = [(HOSTS_COMPILE, {"backend": "inductor"})]
     if unknown := [name for name in names or () if name not in rows]:
         raise CommandError(f"This machine has no row {unknown[0]!r}. Use any of: {', '.join(rows)}.")
     return rows if names is None else {name: rows[name] for name in ("stock", *names)}
 
 
-@contextlib.contextmanager
-def fresh_server(vram: str) -> Iterator[Server]:
-    flags = device_flags() or (["--highvram"] if vram == "full" else [])
-    with _card_held_to(VRAM[vram]), tempfile.TemporaryDirectory() as folder, Server(Path(folder), flags) as server:
-        yield server
-
-
 def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[str, Any]:
     outcomes: dict[str, list[Outcome]] = {name: [] for name in rows}
     failures: dict[str, str] = {}
-    with fresh_server(vram) as server:
-        for round_number in range(rounds + 1):  # The first compiles and measures, and needs few steps.
-            names = [name for name in rows if name not in failures]
-            for name in names[:: -1 if round_number and round_number % 2 == 0 else 1]:  # A card slows as it warms.
-                try:
-                    outcomes[name].append(
-                        server.run(sampling_workflow(model, rows[name], steps if round_number else 2))
-                    )
-                except CommandError as error:
-                    if name == "stock":
-                        raise
-                    failures[name] = str(error).splitlines()[0]
-        log = server.log()
+    log = ""
+    for together in _sharing_a_server(rows, vram):
+        with fresh_server(vram) as server:
+            for round_number in range(rounds + 1):  # The first compiles and measures, and needs few steps.
+                names = [name for name in together if name not in failures]
+                if round_number and round_number % 2 == 0:  # A card slows as it warms.
+                    names.reverse()
+                for name in names:
+                    try:
+                        workflow = sampling_workflow(model, rows[name], steps if round_number else 2)
+                        outcomes[name].append(server.run(workflow))
+                    except CommandError as error:
+                        if name == "stock":
+                            raise
+                        failures[name] = str(error).splitlines()[0]
+            log += server.log()
     return {
         "model": model,
         "steps": steps,
@@ -77,18 +70,11 @@ def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[
     }
 
 
-@contextlib.contextmanager
-def _card_held_to(gigabytes: int | None) -> Iterator[None]:
-    """This process takes the rest, so ComfyUI really has no more."""
-    ballast = []
-    if torch.cuda.is_available():
-        torch.cuda.empty_cache()
-        if gigabytes is not None and (spare := torch.cuda.mem_get_info()[0] - gigabytes * 2**30) > 0:
-            ballast.append(torch.empty(spare, dtype=torch.uint8, device="cuda"))
-    try:
-        yield
-    finally:
-        ballast.clear()
+def _sharing_a_server(rows: Rows, vram: str) -> list[list[str]]:
+    """Under dynamic VRAM the host's node loads a second copy of the model, which would crowd the other rows."""
+    if vram == "full" or HOSTS_COMPILE not in rows:
+        return [list(rows)]
+    return [[name for name in rows if name != HOSTS_COMPILE], [HOSTS_COMPILE]]
 
 
 def _figures(runs: list[Outcome], stock: list[Outcome]) -> dict[str, Any]:
@@ -124,7 +110,7 @@ def as_text(figures: dict[str, Any]) -> str:
                 f"{size / 2**30:.2f}"
                 for size in (row["peak_bytes"], row["first_run"]["peak_bytes"], row["paged_bytes"])
             ),
-            _served_by(row["last_run"]),
+            served_by(row["last_run"]),
         ]
         for name, row in figures["rows"].items()
     ]
@@ -145,7 +131,7 @@ def as_text(figures: dict[str, Any]) -> str:
     return "\n\n".join([title, table(header, rows), *scatter, *failures])
 
 
-def _served_by(reports: dict[str, Any]) -> str:
+def served_by(reports: dict[str, Any]) -> str:
     parts = [f"{backend} {calls}" for backend, calls in reports["attention"].get("calls", {}).items()]
     if uncompiled := reports["compile"].get("eager_calls"):
         parts.append(f"{uncompiled} blocks uncompiled")

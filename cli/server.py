@@ -21,6 +21,7 @@ from .comfyui import PACK, find_comfyui
 from .errors import CommandError
 
 Workflow = dict[str, dict[str, Any]]
+Environment = Mapping[str, str | None]  # Changes to this process's variables. None removes one.
 START_SECONDS, QUIET_SECONDS = 300, 5
 FINISHED = "Prompt executed in"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -47,10 +48,12 @@ class Server:
         self,
         folder: Path,
         flags: Sequence[str] = (),
-        environment: Mapping[str, str] | None = None,
+        environment: Environment | None = None,
         pack_name: str = "SagePatch",
     ) -> None:
-        self.folder, self._flags, self._environment = folder, list(flags), {**os.environ, **(environment or {})}
+        self.folder, self._flags = folder, list(flags)
+        variables = {**os.environ, **(environment or {})}
+        self._environment = {name: value for name, value in variables.items() if value is not None}
         self._log = folder / "server.log"
         _link(PACK, folder / "custom_nodes" / pack_name)
         self.add_pack(PACK / "cli" / "instruments")

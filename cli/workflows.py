@@ -21,6 +21,10 @@ def trial_attention_node(kind: str) -> Node:
     return "SagePatchTrialAttention", {"kind": kind}
 
 
+def paged_weights_node(gigabytes: float) -> Node:
+    return "SagePatchPagedWeights", {"gigabytes": gigabytes}
+
+
 def sampling_workflow(
     model: str, patches: Sequence[Node] = (), steps: int = 2, seed: int = 1, loader: Node | None = None
 ) -> Workflow:

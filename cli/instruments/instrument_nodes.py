@@ -3,6 +3,7 @@
 import itertools
 import logging
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import comfy.ldm.modules.attention
@@ -70,6 +71,31 @@ class TrialAttention(io.ComfyNode):
         return io.NodeOutput(model)
 
 
+def _pagers(guider: Any) -> Iterable[Any]:
+    """None without dynamic VRAM."""
+    return getattr(guider.model_patcher.model, "dynamic_vbars", {}).values()
+
+
+class PagedWeights(io.ComfyNode):
+    """Keeps the same weights on the card in every run. Only those have a LoRA rounded into them."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [io.Model.Input("model"), io.Float.Input("gigabytes")]
+        return io.Schema("SagePatchPagedWeights", inputs=inputs, outputs=[io.Model.Output()])
+
+    @classmethod
+    def execute(cls, model: ModelPatcher, gigabytes: float) -> io.NodeOutput:
+        def limited(executor: WrapperExecutor, guider: Any, *rest: Any) -> Any:
+            for pages in _pagers(guider):  # The host lifts this whenever it loads the model.
+                pages.set_watermark(int(gigabytes * 2**30))
+            return executor(guider, *rest)
+
+        model = model.clone()
+        model.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, "paged weights", limited)
+        return io.NodeOutput(model)
+
+
 def _timed_sampling(executor: WrapperExecutor, guider: Any, sigmas: Any, extra: Any, callback: Any, *rest: Any) -> Any:
     """On a GPU it marks the steps with events, since waiting for each would add idle time that users do not have."""
     on_gpu = sigmas.is_cuda
@@ -90,8 +116,7 @@ def _timed_sampling(executor: WrapperExecutor, guider: Any, sigmas: Any, extra: 
     if on_gpu:
         torch.cuda.synchronize()
         _readings["peak_bytes"] = torch.cuda.max_memory_allocated()
-        pagers = getattr(guider.model_patcher.model, "dynamic_vbars", {})
-        _readings["paged_bytes"] = sum(pages.loaded_size() for pages in pagers.values())
+        _readings["paged_bytes"] = sum(pages.loaded_size() for pages in _pagers(guider))
     _readings["step_ms"] = [a.elapsed_time(b) if on_gpu else (b - a) * 1000 for a, b in itertools.pairwise(marks)]
     return samples
 
@@ -124,4 +149,4 @@ class Instruments(ComfyExtension):
         logging.getLogger("sagepatch").addHandler(_ReportCollector())
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [RandomModel, RandomInputs, TrialAttention, Stopwatch, Readings]
+        return [RandomModel, RandomInputs, TrialAttention, PagedWeights, Stopwatch, Readings]

@@ -50,11 +50,14 @@ def test_saved_figures_are_drawn_to_scale_with_their_errors(tmp_path):
         (["--from-json", "figures.json"], "[1]", "holds no benchmark"),
         (["--from-json", "figures.json"], '{"device": "a card"}', "no figures to draw"),
         (["--table", "starts", "--plot"], "", "has no chart"),
+        (["--cold"], "", "Add --table starts"),
+        (["--paged-weights", "9"], "", "Add --vram dynamic"),
+        (["--paged-weights", "nan", "--vram", "dynamic"], "", "Give 0 or more"),
         (["--plot", "chart.txt"], "", "End it in one of"),
         (["--plot", "absent/chart.png"], "", "Create it first"),
     ],
 )
-def test_bad_files_are_named(tmp_path, monkeypatch, capsys, arguments, content, message):
+def test_bad_files_and_options_are_named(tmp_path, monkeypatch, capsys, arguments, content, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "figures.json").write_text(content)
     assert main(["bench", *arguments]) == 1

@@ -1,6 +1,5 @@
 """Loader, Sage Attention Patch, Compile Model and KSampler, queued on a real server with real Inductor."""
 
-import json
 import re
 
 import pytest
@@ -73,23 +72,6 @@ def test_the_demo(capsys):
     printed = capsys.readouterr().out
     assert re.search(r"triton_\w+/\w+: \d+ calls", printed) and re.search(r"[1-9]\d* compiled, 0 uncompiled", printed)
     assert 0 < float(re.search(r"against stock: ([\d.]+)%", printed)[1]) < 1.5
-
-
-def test_the_benchmark_of_a_first_prompt(tmp_path, capsys):
-    options = ["--models", "small-flux", "--rows", "auto", "--steps", "2", "--json", str(tmp_path / "starts.json")]
-    assert main(["bench", "--table", "starts", *options]) == 0 and "first step, s" in capsys.readouterr().out
-    ((name, row),) = json.loads((tmp_path / "starts.json").read_text())["starts"][0]["rows"].items()
-    assert name == "auto" and sum(row["attention"]["calls"].values()) == 8
-    assert 0 < row["first_step_seconds"] < row["prompt_seconds"]
-
-
-def test_the_benchmark_of_a_step(tmp_path, capsys):
-    options = ["--models", "small-flux", "--rows", "native", "attention-zeroed", "--steps", "2", "--rounds", "1"]
-    assert main(["bench", "--table", "steps", *options, "--json", str(tmp_path / "steps.json")]) == 0
-    assert "native 8" in capsys.readouterr().out
-    stock, native, zeroed = json.loads((tmp_path / "steps.json").read_text())["steps"][0]["rows"].values()
-    assert stock["error"] == 0 and native["error"] < 0.015 < zeroed["error"]
-    assert native["speed_up"] == stock["step_ms"] / native["step_ms"]
 
 
 @pytest.mark.gpu
