@@ -1,10 +1,12 @@
 """The benchmark's tables of steps and of first prompts, through the command and real servers."""
 
 import json
+from collections import Counter
 
 import pytest
 
 from sagepatch.cli import main
+from sagepatch.cli.server import Server
 
 
 @pytest.fixture
@@ -50,10 +52,11 @@ def test_cold_rows_have_caches_of_their_own(bench, fresh_cache, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_limit_on_paged_weights_and_the_hosts_compile_node_apart(bench):
+def test_a_limit_on_paged_weights_and_the_hosts_compile_node_apart(bench, monkeypatch):
+    servers, run = [], Server.run
+    monkeypatch.setattr(Server, "run", lambda server, workflow: servers.append(server) or run(server, workflow))
     options = ["--vram", "dynamic", "--paged-weights", str(1 / 32), "--rounds", "1"]
     stock, ours, hosts = bench("steps", "--rows", "compile", "TorchCompileModel", *options, model="demo-wan").values()
     assert (stock["paged_bytes"], ours["paged_bytes"], hosts["paged_bytes"]) == (2**25, 2**25, 0)
     assert ours["error"] < 0.015 and not ours["last_run"]["compile"]["eager_calls"]
-    # On one server, stock's later runs would count the second copy of the weights.
-    assert stock["peak_bytes"] <= stock["first_run"]["peak_bytes"] + 2**24
+    assert list(Counter(servers).values()) == [4, 2]
