@@ -13,6 +13,7 @@ from .generator_states import GeneratorStates
 from .paging import MOST_COMPARISONS, were_paged
 
 Graph = Callable[..., Any]
+UNWRITTEN = (torch.empty, torch.empty_like, torch.empty_strided, "new_empty", "new_empty_strided")
 
 
 class Caller(Protocol):
@@ -103,11 +104,25 @@ def checked_once(compiled: Graph, traced: Graph, current_caller: Callable[[], Ca
     return run
 
 
+def zero_new_buffers(module: torch.fx.GraphModule) -> None:
+    """A graph may end in the buffer for a kernel that cannot be traced. Its leftovers would fail the comparison."""
+    graph = module.graph
+    if buffers := [node for node in graph.nodes if node.op.startswith("call_") and node.target in UNWRITTEN]:
+        for buffer in buffers:
+            with graph.inserting_after(buffer):
+                graph.call_method("zero_", (buffer,))
+        module.recompile()
+
+
 def _difference_from(traced: Graph, before: tuple[Any, ...], after: tuple[Any, ...], outputs: Any) -> str | None:
     """What a graph writes to its inputs is a result too, and may be its only one."""
     copies = _copies(before)
     expected = traced(*copies)
-    written = [at for at, copy in enumerate(copies) if copy is not before[at] and not torch.equal(copy, before[at])]
+    written = [
+        at
+        for at, first in enumerate(before)
+        if copies[at] is not first and not (torch.equal(copies[at], first) and torch.equal(after[at], first))
+    ]
     return mismatch([outputs, [after[at] for at in written]], [expected, [copies[at] for at in written]])
 
 

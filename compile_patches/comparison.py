@@ -43,6 +43,8 @@ def mismatch(compiled: Any, eager: Any) -> str | None:
             return "has another shape"
         if not theirs.is_floating_point() or not theirs.numel():
             continue
+        if theirs.element_size() == 1:  # torch has no arithmetic for fp8.
+            ours, theirs = ours.bfloat16(), theirs.bfloat16()
         if not torch.equal(ours.isfinite(), theirs.isfinite()):
             return "holds NaN or infinity"
         difference = _norm((ours - theirs).nan_to_num_(0, 0, 0))

@@ -42,6 +42,8 @@ SAFE: Settings = {
 }
 # We fall back ourselves, so that the user is told. Only around our own graphs: another compile node would crash.
 RAISING: Settings = {(DYNAMO, "fail_on_recompile_limit_hit"): True, (DYNAMO, "suppress_errors"): False}
+# For a call that cannot be begun again. Dynamo then runs uncompiled what it cannot compile, and only logs that.
+FINISHING: Settings = {(DYNAMO, "fail_on_recompile_limit_hit"): False, (DYNAMO, "suppress_errors"): True}
 MODES: Mapping[str, Settings] = {
     "default": {},
     "max-autotune-no-cudagraphs": {

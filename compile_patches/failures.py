@@ -1,4 +1,9 @@
-"""Turns the compiler's exceptions into a cause and a cure."""
+"""Turns the compiler's exceptions and warnings into a cause and a cure."""
+
+import logging
+
+DYNAMOS_LOG = logging.getLogger("torch._dynamo.convert_frame")
+AT_THE_LIMIT = "it reached the limit of recompiles; set `shapes` to `auto`, or restart ComfyUI with fewer patches"
 
 
 def compiler_failure(error: Exception) -> str | None:
@@ -6,8 +11,17 @@ def compiler_failure(error: Exception) -> str | None:
     from torch._dynamo import exc
 
     if "RecompileLimit" in f"{type(error).__name__} {error}":
-        return "it reached the limit of recompiles; set `shapes` to `auto`, or restart ComfyUI with fewer patches"
+        return AT_THE_LIMIT
     return cause_and_cure(error) if isinstance(error, exc.TorchDynamoException) else None
+
+
+def logged_failure(record: logging.LogRecord) -> str | None:
+    """None unless Dynamo warns there that it leaves a function uncompiled."""
+    if record.levelno != logging.WARNING:
+        return None
+    if record.exc_info and isinstance(error := record.exc_info[1], Exception):
+        return cause_and_cure(error)
+    return AT_THE_LIMIT if "hit config." in str(record.msg) else None
 
 
 def is_request_to_dynamo(error: Exception) -> bool:

@@ -1,6 +1,7 @@
 """One kind of block and its compiled graphs: compiled on demand, compared with eager, and given up if need be."""
 
 import contextlib
+import logging
 import threading
 import time
 import types
@@ -11,11 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..attention.errors import is_out_of_memory
-from . import config
+from . import config, failures
 from .cache import CompileCache
-from .checked_graph import Graph, NewGraph, checked_once
+from .checked_graph import Graph, NewGraph, checked_once, zero_new_buffers
 from .comparison import mismatch, tensors_in
-from .failures import cause_and_cure, compiler_failure, failure_in_running, is_request_to_dynamo
 from .forwards import Forward
 from .paging import MOST_COMPARISONS, Stamps, were_paged
 from .saved_arguments import SavedArguments
@@ -135,7 +135,7 @@ class _RunningBlock(NamedTuple):
     def gives_up_after(self, error: Exception) -> bool:
         if self.observer.cache.rebuild_after(error):
             return False
-        self.kind.give_up(failure_in_running(error))
+        self.kind.give_up(failures.failure_in_running(error))
         return True
 
 
@@ -171,6 +171,18 @@ def _running_block() -> _RunningBlock:
     return _caller.block
 
 
+def _is_not_about_a_block(record: logging.LogRecord) -> bool:
+    """Turns Dynamo's warning into a fallback, which has a plain message of its own."""
+    block = vars(_caller).get("block")
+    if block is None or (cause := failures.logged_failure(record)) is None:
+        return True
+    block.kind.give_up(cause)
+    return False
+
+
+failures.DYNAMOS_LOG.addFilter(_is_not_about_a_block)
+
+
 class _UnforeseenGraph(BaseException):
     """Leaves the compiler before anything has run, so that the inputs can be kept for the comparison."""
 
@@ -192,7 +204,7 @@ class BlockKind:
     """
 
     def __init__(self, name: str, unique_name: str, options: CompileOptions) -> None:
-        self.name = name
+        self.name, self._in_one_graph = name, options.fullgraph
         self._fallback: str | None = None
         self._check_is_due = False
         self._shapes_seen: dict[Shapes, None] = {}
@@ -259,14 +271,16 @@ class BlockKind:
         try:
             output = self._run_compiled(block, shapes)
         except Exception as error:
-            cause = compiler_failure(error)
+            cause = failures.compiler_failure(error)
             if cause is None and (kept is None or is_out_of_memory(error)):
+                raise
+            if kept is None and not self._in_one_graph:  # The block may have added to its inputs already.
                 raise
             if observer.cache.rebuild_after(error):
                 return self._try_repeatably(call.again(kept), shapes, observer)
             # An error of the model's own comes again from the eager call, and is not blamed on the compiler.
             output = call.again(kept).eagerly()
-            return output, cause or failure_in_running(error)
+            return output, cause or failures.failure_in_running(error)
         self._shapes_seen[shapes] = None
         if not block.unchecked or call.patched:
             return output, self._fallback
@@ -294,42 +308,47 @@ class BlockKind:
 
     def _run_compiled(self, block: _RunningBlock, shapes: Shapes) -> Any:
         call, observer = block.call, block.observer
-        report, started, new_graphs = observer.report, time.perf_counter(), 0
+        report, started, compiling = observer.report, time.perf_counter(), False
 
         def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Graph:
-            nonlocal new_graphs
+            nonlocal compiling
             # After a graph break the inputs may have changed already. The whole block is compared at the next call.
             if not block.saved and _tracing_from_the_start(self._code):
                 raise _UnforeseenGraph
-            if not new_graphs:
+            if not compiling:
                 report.reasons.append(self._reason(shapes))
                 observer.compiling(self, report.reasons[-1])
-            new_graphs += 1
-            if call.patched:
-                return self._around_a_patch(graph, inputs)
-            return NewGraph(_by_inductor(graph, inputs), graph.forward, _running_block).run
+            compiling = True
+            built = self._built(graph, inputs, block)
+            report.graphs += 1
+            return built
 
         args, kwargs = call.simplify(call.args, call.kwargs)
+        settings = config.RAISING if block.saved else config.FINISHING
         try:
-            with _caller.holding(compile_graph=compile_graph, block=block), config.applied(config.RAISING):
+            with _caller.holding(compile_graph=compile_graph, block=block), config.applied(settings):
                 return self._compiled(*_unbound(call.forward), *args, **kwargs)
         finally:
-            if new_graphs:
-                report.graphs += new_graphs
+            if compiling:
                 report.seconds += time.perf_counter() - started
 
-    def _around_a_patch(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Graph:
+    def _built(self, graph: torch.fx.GraphModule, inputs: list[Any], block: _RunningBlock) -> Graph:
+        if block.call.patched:
+            zero_new_buffers(graph)
         try:
             compiled = _by_inductor(graph, inputs)
         except Exception as error:
-            if _tracing_from_the_start(self._code) or is_request_to_dynamo(error):
+            can_begin_again = block.compares_whole_block() or _tracing_from_the_start(self._code)
+            if can_begin_again or failures.is_request_to_dynamo(error):
                 raise
-            # After a graph break the patch may have run already, so this call is finished and not begun again.
-            if _caller.block.observer.cache.rebuild_after(error):
-                return self._around_a_patch(graph, inputs)
-            self._fallback = cause_and_cure(error)
+            # After a graph break a patch may have run, or unsaved inputs have changed. So this call is finished.
+            if block.observer.cache.rebuild_after(error):
+                return self._built(graph, inputs, block)
+            self._fallback = failures.cause_and_cure(error)
             return graph.forward
-        return checked_once(compiled, graph.forward, _running_block)
+        if block.call.patched:
+            return checked_once(compiled, graph.forward, _running_block)
+        return NewGraph(compiled, graph.forward, _running_block).run
 
     def _reason(self, shapes: Shapes) -> str:
         if not self._shapes_seen:

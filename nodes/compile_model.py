@@ -34,7 +34,8 @@ class SagePatchCompile(io.ComfyNode):
                     default="blocks",
                     optional=True,
                     advanced=True,
-                    tooltip="blocks compiles each kind of block once. model compiles everything, and takes minutes.",
+                    tooltip="blocks compiles each kind of block once. model compiles everything, and takes minutes, "
+                    "often again for each resolution.",
                     extra_dict=kjnodes.for_the_editor("scope"),
                 ),
                 io.Combo.Input(

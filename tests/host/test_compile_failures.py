@@ -38,6 +38,17 @@ def test_a_miscompiled_graph_that_appears_in_mid_run(wan, graphs):
     assert sampled.compile["compiled_calls"] == 1 and "is 50% off" in sampled.log
 
 
+def test_a_graph_that_the_compiler_has_traced_again_counts_once(wan, graphs):
+    def backend(graph):
+        if len(graphs) == 1:
+            raise torch._dynamo.exc.TensorifyScalarRestartAnalysis
+        return graph.forward
+
+    graphs.backend = backend
+    sampled = wan.sample(compiled(wan.model))
+    assert ran_compiled(sampled) and (len(graphs), sampled.compile["graphs"]) == (2, 1)
+
+
 def test_a_compiler_error(wan, graphs):
     graphs.backend = lambda graph: 1 / 0
     assert_fell_back(wan, compiled(wan.model), "the compiler failed (ZeroDivisionError")
@@ -64,6 +75,41 @@ def test_the_recompile_limit(wan, graphs, monkeypatch):
     model = compiled(wan.model, shapes="static")
     assert ran_compiled(wan.sample(model, text=(30, 64)))
     assert_fell_back(wan, model, "limit of recompiles; set `shapes` to `auto`")
+
+
+def flux_whose_second_block_changes_after_a_graph_break(change):
+    """By then the block has added to its input, and only a run's first call saves that."""
+    flux = Fixture("flux")
+    blocks = flux.model.model.diffusion_model.double_blocks
+    for block in blocks:
+        block.txt_attn.proj.register_forward_hook(torch.compiler.disable(lambda _, __, out: out))
+    blocks[1].txt_mlp.register_forward_hook(lambda _, __, out: change(out))
+    return flux
+
+
+def assert_finished_in_place(fixture, words):
+    sampled = fixture.sample(compiled(fixture.model))
+    assert sampled.error_against(fixture.sample()) < 1e-4
+    assert sampled.log.count("runs uncompiled") == 1 and words in sampled.log and sampled.compile["compiled_calls"]
+
+
+def test_a_compiler_error_in_mid_block_adds_nothing_twice(graphs):
+    graphs.backend = lambda graph: 1 / 0 if "1.5" in graph.code else graph.forward
+    flux = flux_whose_second_block_changes_after_a_graph_break(lambda out: out * 1.5)
+    assert_finished_in_place(flux, "the compiler failed (ZeroDivisionError")
+
+
+def test_a_tracing_error_in_mid_block_adds_nothing_twice(graphs):
+    flux = flux_whose_second_block_changes_after_a_graph_break(
+        lambda out: out + out[..., :3] if torch.compiler.is_compiling() else out
+    )
+    assert_finished_in_place(flux, "the compiler failed (")
+
+
+def test_the_recompile_limit_in_mid_block_adds_nothing_twice(graphs, monkeypatch):
+    monkeypatch.setitem(config.SAFE, (config.DYNAMO, "recompile_limit"), 1)
+    flux = flux_whose_second_block_changes_after_a_graph_break(lambda out: out * 1.5)
+    assert_finished_in_place(flux, "limit of recompiles")
 
 
 def test_the_models_own_error_is_not_blamed_on_the_compiler(wan, graphs):

@@ -1,6 +1,7 @@
 """Compile Model runs a block a second time to check it. Nothing that keeps state may notice."""
 
 import functools
+import itertools
 import types
 
 import comfy.samplers
@@ -124,6 +125,45 @@ def test_a_miscompiled_block_that_only_writes_to_its_input(graphs, monkeypatch):
     graphs.backend = twice_without_results
     sampled = flux.sample(compiled(edited))
     assert sampled.error_against(flux.sample(edited)) < TOLERANCE and sampled.compile["check_failed"]
+
+
+def test_a_miscompiled_graph_that_writes_where_its_operations_do_not(wan, graphs):
+    def doubling_the_prompt(graph):
+        def run(*inputs):
+            outputs = graph(*inputs)
+            next(x for x in inputs if torch.is_tensor(x) and x.shape[:2] == (1, 20)).mul_(2)
+            return outputs
+
+        return run
+
+    graphs.backend = doubling_the_prompt
+    sampled = wan.sample(compiled(with_override(wan.model, lambda attention, *a, **k: attention(*a, **k))))
+    assert sampled.compile["check_failed"] and sampled.error_against(wan.sample()) < TOLERANCE
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
+def test_a_patch_that_wraps_a_kernel_of_its_own(wan, graphs, dtype):
+    """Its graph ends in an unwritten buffer, and in quantised values."""
+    leftovers, empty_like = itertools.count(1), torch.empty_like
+
+    def with_leftovers(graph):
+        for node in graph.graph.find_nodes(op="call_function", target=empty_like):
+            node.target = lambda x: torch.full_like(x, next(leftovers))
+        graph.recompile()
+        return graph.forward
+
+    @torch.compiler.disable
+    def kernel(attention, out, q, k, v, args, kwargs):
+        out.copy_(attention(q, k, v.float(), *args, **kwargs))
+
+    def wrapper(attention, q, k, v, *args, **kwargs):
+        out = torch.empty_like(q)
+        kernel(attention, out, q, k, v.to(dtype), args, kwargs)
+        return out
+
+    graphs.backend, edited = with_leftovers, with_override(wan.model, wrapper)
+    sampled = wan.sample(compiled(edited))
+    assert ran_compiled(sampled) and sampled.error_against(wan.sample(edited)) < 10 * TOLERANCE and next(leftovers) > 2
 
 
 def test_a_damaged_cache_under_a_patch_costs_one_call(wan, graphs, monkeypatch):
