@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from . import config
+from .block_call import Arguments, BlockCall, Observer
 from .blocks import find_blocks, is_linear
 from .forwards import Forward, SwappedForwards
-from .graphs import Arguments, BlockCall, BlockKind, CompileOptions, Observer
+from .graphs import BlockKind, CompileOptions
 from .opaque_layers import HiddenLayers
 from .paging import Stamps, no_stamps
 

@@ -6,22 +6,19 @@ import threading
 import time
 import types
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from ..attention.errors import is_out_of_memory
 from . import config, failures
-from .cache import CompileCache
+from .block_call import BlockCall, Observer, Shapes
 from .checked_graph import Graph, NewGraph, checked_once, zero_new_buffers
-from .comparison import mismatch, tensors_in
+from .comparison import mismatch
 from .forwards import Forward
-from .paging import MOST_COMPARISONS, Stamps, were_paged
+from .paging import MOST_COMPARISONS, were_paged
 from .saved_arguments import SavedArguments
 
-Shapes = tuple[torch.Size, ...]
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 RANDOM = "it draws random numbers, and would draw others if compiled; no action is needed"
 NO_ROOM = "there was too little video memory to check it; use a smaller size, and restart ComfyUI to try again"
 _NOTHING: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
@@ -32,69 +29,6 @@ class CompileOptions(NamedTuple):
     shapes: str = "auto"
     mode: str = "default"
     fullgraph: bool = False
-
-
-@dataclass
-class CompileReport:
-    graphs: int = 0  # New in this run.
-    seconds: float = 0.0
-    compiled_calls: int = 0
-    eager_calls: int = 0
-    reasons: list[str] = field(default_factory=list)  # One for each time that a kind was compiled.
-    fallbacks: dict[str, str] = field(default_factory=dict)  # Kind to cause and cure.
-    check_failed: bool = False
-
-
-class Observer:
-    """One run's report, and what a host can hook into."""
-
-    def __init__(self, report: CompileReport, cache: CompileCache) -> None:
-        self.report, self.cache = report, cache
-
-    def count_uncompiled(self, kind: str, cause: str) -> None:
-        self.report.eager_calls += 1
-        if kind not in self.report.fallbacks:
-            self.report.fallbacks[kind] = cause
-            self.fell_back(f"{kind} runs uncompiled, with the same result: {cause}.")
-
-    def irregular(self) -> contextlib.AbstractContextManager[object]:
-        """Surrounds a call that may compile and compare, and so allocates as no other step does."""
-        return contextlib.nullcontext()
-
-    def compiling(self, kind: "BlockKind", reason: str) -> None:
-        """May raise a BaseException to cancel."""
-
-    def fell_back(self, message: str) -> None:
-        """Once a run for each kind that runs uncompiled."""
-
-    def rehearsal(self) -> contextlib.AbstractContextManager[object]:
-        """Called before a compiled call. A repeat of that call runs in the context."""
-        return contextlib.nullcontext()
-
-    def retry(self) -> contextlib.AbstractContextManager[object]:
-        """The same for a call that replaces one which may not have finished."""
-        return contextlib.nullcontext()
-
-
-class BlockCall(NamedTuple):
-    forward: Forward
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    patched: bool  # Another node's code runs inside. It may keep state, so only the graphs are run twice.
-    stamps: Stamps
-    simplify: Callable[[tuple[Any, ...], dict[str, Any]], Arguments]  # For the compiler alone, since it may copy.
-
-    def eagerly(self) -> Any:
-        return self.forward(*self.args, **self.kwargs)
-
-    def again(self, saved: SavedArguments | None) -> "BlockCall":
-        if saved is None:
-            return self
-        args, kwargs = saved.restored()
-        return self._replace(args=args, kwargs=kwargs)
-
-    def shapes(self) -> Shapes:
-        return tuple(x.shape for x in tensors_in([self.args, list(self.kwargs.values())]))
 
 
 def _entry(function: Forward, bound: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:

@@ -21,11 +21,12 @@ from ...attention.request import check_choice
 from ...attention.run import rehearsal, retry
 from ...attention.storage import cache_folder
 from ...compile_patches import warm_up
+from ...compile_patches.block_call import Arguments, CompileReport
 from ...compile_patches.cache import cache_in
 from ...compile_patches.compiler import CompiledModel, Host
 from ...compile_patches.config import mode_refusal
 from ...compile_patches.forwards import Forward, with_replaced_methods
-from ...compile_patches.graphs import Arguments, BlockKind, CompileOptions, CompileReport
+from ...compile_patches.graphs import BlockKind, CompileOptions
 from ...compile_patches.opaque_layers import NORMS
 from ...compile_patches.paging import Stamps
 from . import allocation_recorder, notices, paged_loras, rope, weight_paging

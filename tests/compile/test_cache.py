@@ -7,8 +7,9 @@ from torch._inductor import utils
 from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
 from sagepatch.compile_patches import cache, compiler
+from sagepatch.compile_patches.block_call import CompileReport
 from sagepatch.compile_patches.cache import INDUCTOR_VARIABLE, TRITON_VARIABLE, CompileCache
-from sagepatch.compile_patches.graphs import CompileOptions, CompileReport
+from sagepatch.compile_patches.graphs import CompileOptions
 from support.tensors import DEVICE
 
 
