@@ -83,6 +83,10 @@ def _measured(options: argparse.Namespace) -> dict[str, Any]:
     rows = bench_steps.chosen_rows(options.rows, device)
     if options.paged_weights is not None:
         figures["paged_weights"] = options.paged_weights
+        print(
+            f"Where dynamic VRAM is on, it keeps at most {options.paged_weights:g} GiB of weights on the card. "
+            "TorchCompileModel turns it off."
+        )
         rows = {name: [*patches, paged_weights_node(options.paged_weights)] for name, patches in rows.items()}
     try:
         if options.table in ("attention", "both"):

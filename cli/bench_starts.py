@@ -28,7 +28,7 @@ def measure(model: str, rows: Rows, steps: int, vram: str, cold: bool = False) -
                         failures[label] = str(error).splitlines()[0]
     stock = starts["stock"][0] if "stock" in starts else None
     figures = {label: _figures(*start, stock) for label, start in starts.items()}
-    return {"model": model, "steps": steps, "cold": cold, "rows": figures, "failures": failures}
+    return {"model": model, "steps": steps, "vram": vram, "cold": cold, "rows": figures, "failures": failures}
 
 
 def _first_prompt(server: Server, workflow: Workflow) -> Start:
@@ -58,7 +58,7 @@ def as_text(figures: dict[str, Any]) -> str:
         for name, row in figures["rows"].items()
     ]
     caches = "each row with empty caches, then restarted" if figures["cold"] else "with the caches as they are"
-    title = f"\nThe first prompt of {figures['model']}, {figures['steps']} steps, {caches}"
+    title = f"\nThe first prompt of {figures['model']}, {figures['steps']} steps, VRAM {figures['vram']}, {caches}"
     header = ["row", "first step, s", "whole prompt, s", "last step, ms", "latent error", "served by"]
     failures = [f"{name} failed: {reason}" for name, reason in figures["failures"].items()]
     return "\n\n".join([title, table(header, rows), *failures])

@@ -43,8 +43,8 @@ def chosen_rows(names: Sequence[str] | None, device: torch.device) -> Rows:
 def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[str, Any]:
     outcomes: dict[str, list[Outcome]] = {name: [] for name in rows}
     failures: dict[str, str] = {}
-    log = ""
-    for together in _sharing_a_server(rows, vram):
+    log, groups = "", _sharing_a_server(rows, vram)
+    for together in groups:
         with fresh_server(vram) as server:
             for round_number in range(rounds + 1):  # The first compiles and measures, and needs few steps.
                 names = [name for name in together if name not in failures]
@@ -63,6 +63,7 @@ def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[
         "model": model,
         "steps": steps,
         "gigabytes": VRAM[vram],
+        "run_apart": [name for together in groups[1:] for name in together],
         "dynamic_vram": "prepared for dynamic VRAM" in log,
         "kitchen_cuda": "comfy_kitchen backend cuda: {'available': True, 'disabled': False" in log,
         "rows": {name: _figures(runs, outcomes["stock"]) for name, runs in outcomes.items() if name not in failures},
@@ -128,7 +129,11 @@ def as_text(figures: dict[str, Any]) -> str:
         for name, row in figures["rows"].items()
         if not row["repeats_exactly"]
     ]
-    return "\n\n".join([title, table(header, rows), *scatter, *failures])
+    apart = [
+        f"{name} ran last, on a server of its own, so its first step includes that server's warming up."
+        for name in figures.get("run_apart", ())
+    ]
+    return "\n\n".join([title, table(header, rows), *apart, *scatter, *failures])
 
 
 def served_by(reports: dict[str, Any]) -> str:

@@ -118,12 +118,18 @@ def _difference_from(traced: Graph, before: tuple[Any, ...], after: tuple[Any, .
     """What a graph writes to its inputs is a result too, and may be its only one."""
     copies = _copies(before)
     expected = traced(*copies)
-    written = [
-        at
-        for at, first in enumerate(before)
-        if copies[at] is not first and not (torch.equal(copies[at], first) and torch.equal(after[at], first))
+    copied = [at for at, copy in enumerate(copies) if copy is not before[at]]
+    written = [at for at in copied if not torch.equal(copies[at], before[at])]
+    # Copies share no memory, so a view of a written input would look like a stray write.
+    rightly_changed = {_memory_of(after[at]) for at in written}
+    written += [
+        at for at in copied if not torch.equal(after[at], before[at]) and _memory_of(after[at]) not in rightly_changed
     ]
     return mismatch([outputs, [after[at] for at in written]], [expected, [copies[at] for at in written]])
+
+
+def _memory_of(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr() if type(x) is Tensor else id(x)  # A subclass may have no storage.
 
 
 def _copies(inputs: tuple[Any, ...]) -> tuple[Any, ...]:

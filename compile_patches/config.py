@@ -15,7 +15,7 @@ from typing import Any
 from .held import HeldGlobal, held_attribute
 
 DYNAMO, INDUCTOR = "torch._dynamo.config", "torch._inductor.config"
-Settings = Mapping[tuple[str, str], object]
+Settings = Mapping[tuple[str, str], Any]
 
 # Inductor otherwise keeps an fp16 sum in fp32, where a model's own `nan_to_num` finds nothing to repair,
 # and the store then makes it infinite.
@@ -42,8 +42,14 @@ SAFE: Settings = {
 }
 # We fall back ourselves, so that the user is told. Only around our own graphs: another compile node would crash.
 RAISING: Settings = {(DYNAMO, "fail_on_recompile_limit_hit"): True, (DYNAMO, "suppress_errors"): False}
-# For a call that cannot be begun again. Dynamo then runs uncompiled what it cannot compile, and only logs that.
-FINISHING: Settings = {(DYNAMO, "fail_on_recompile_limit_hit"): False, (DYNAMO, "suppress_errors"): True}
+# For a call that cannot be begun again: Dynamo runs uncompiled what it cannot trace, and only logs that. It must not
+# reach a limit so, since it would from then on serve that code from any node's graphs, which may lack guards.
+FINISHING: Settings = {
+    (DYNAMO, "fail_on_recompile_limit_hit"): False,
+    (DYNAMO, "suppress_errors"): True,
+    (DYNAMO, "recompile_limit"): 10**6,
+    (DYNAMO, "accumulated_recompile_limit"): 10**6,
+}
 MODES: Mapping[str, Settings] = {
     "default": {},
     "max-autotune-no-cudagraphs": {
@@ -83,7 +89,7 @@ def applied(settings: Settings) -> Iterator[None]:
             else:
                 held = _held_settings.get(key) or _held_settings.setdefault(key, held_attribute(config, name))
                 held.hold(value)
-                undo.append(held.release)
+                undo.append(functools.partial(held.release, value))
         yield
     finally:
         for step in reversed(undo):

@@ -17,11 +17,8 @@ def compiler_failure(error: Exception) -> str | None:
 
 def logged_failure(record: logging.LogRecord) -> str | None:
     """None unless Dynamo warns there that it leaves a function uncompiled."""
-    if record.levelno != logging.WARNING:
-        return None
-    if record.exc_info and isinstance(error := record.exc_info[1], Exception):
-        return cause_and_cure(error)
-    return AT_THE_LIMIT if "hit config." in str(record.msg) else None
+    error = record.exc_info[1] if record.exc_info else None
+    return cause_and_cure(error) if record.levelno == logging.WARNING and isinstance(error, Exception) else None
 
 
 def is_request_to_dynamo(error: Exception) -> bool:

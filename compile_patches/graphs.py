@@ -141,6 +141,7 @@ class BlockKind:
         self.name, self._in_one_graph = name, options.fullgraph
         self._fallback: str | None = None
         self._check_is_due = False
+        self._unsaved_compiles = 0  # Dynamo has no limit in those calls.
         self._shapes_seen: dict[Shapes, None] = {}
         self._code = _entry.__code__.replace(co_name=unique_name)
         self._compiled = torch.compile(
@@ -209,7 +210,11 @@ class BlockKind:
             if cause is None and (kept is None or is_out_of_memory(error)):
                 raise
             if kept is None and not self._in_one_graph:  # The block may have added to its inputs already.
-                raise
+                self._fallback = cause
+                raise RuntimeError(
+                    f"Compile Model had to stop in the middle of {self.name} ({failures.first_line(error)}). "
+                    "Queue the prompt again; that block will run uncompiled."
+                ) from error
             if observer.cache.rebuild_after(error):
                 return self._try_repeatably(call.again(kept), shapes, observer)
             # An error of the model's own comes again from the eager call, and is not blamed on the compiler.
@@ -265,6 +270,10 @@ class BlockKind:
         finally:
             if compiling:
                 report.seconds += time.perf_counter() - started
+            if compiling and not block.saved:
+                self._unsaved_compiles += 1
+                if self._unsaved_compiles >= config.SAFE[config.DYNAMO, "recompile_limit"]:
+                    self._fallback = self._fallback or failures.AT_THE_LIMIT
 
     def _built(self, graph: torch.fx.GraphModule, inputs: list[Any], block: _RunningBlock) -> Graph:
         if block.call.patched:

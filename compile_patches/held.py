@@ -10,14 +10,13 @@ Value = TypeVar("Value")
 
 
 class HeldGlobal(Generic[Value]):
-    """Overlapping holders share one saved value, so the last to leave restores it whatever the order."""
+    """The latest holder's value counts. All share one saved value, which the last to leave restores."""
 
     def __init__(self, read: Callable[[], Value], write: Callable[[Value], object]) -> None:
         self._read, self._write = read, write
         self._lock = threading.Lock()
-        self._holders = 0
+        self._held: list[Value] = []
         self._saved: Value
-        self._written: Value
 
     def unheld_value(self) -> Value:
         """What it would be without us."""
@@ -27,20 +26,23 @@ class HeldGlobal(Generic[Value]):
     def _unheld_value(self) -> Value:
         current = self._read()
         # A value that we did not write is somebody's newer choice.
-        return self._saved if self._holders and current == self._written else current
+        return self._saved if self._held and current == self._held[-1] else current
 
     def hold(self, value: Value) -> None:
         with self._lock:
-            self._saved, self._written = self._unheld_value(), value
+            self._saved = self._unheld_value()
             self._write(value)
-            self._holders += 1
+            self._held.append(value)
 
-    def release(self) -> None:
+    def release(self, value: Value) -> None:
         with self._lock:
-            restored = self._unheld_value()
-            self._holders -= 1
-            if not self._holders:
+            restored, written = self._unheld_value(), self._held[-1]
+            del self._held[len(self._held) - 1 - self._held[::-1].index(value)]
+            if not self._held:
                 self._write(restored)
+            elif self._held[-1] != written:
+                self._saved = restored
+                self._write(self._held[-1])
 
     @contextlib.contextmanager
     def held_at(self, value: Value) -> Iterator[None]:
@@ -48,7 +50,7 @@ class HeldGlobal(Generic[Value]):
         try:
             yield
         finally:
-            self.release()
+            self.release(value)
 
 
 def held_attribute(owner: object, name: str) -> HeldGlobal[Any]:

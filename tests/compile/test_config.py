@@ -16,3 +16,14 @@ def test_the_static_launcher_is_off_on_windows_alone(monkeypatch, platform):
         config.__spec__.loader.exec_module(there)
     with torch._inductor.config.patch(use_static_cuda_launcher=True), config.applied(there.SAFE):
         assert torch._inductor.config.use_static_cuda_launcher == (platform != "win32")
+
+
+@pytest.mark.parametrize("per_thread", [False, True])
+def test_an_inner_setting_ends_before_the_outer_one(monkeypatch, per_thread):
+    monkeypatch.setattr(config, "_config_is_per_thread", lambda: per_thread)
+    key, before = (config.DYNAMO, "recompile_limit"), torch._dynamo.config.recompile_limit
+    with config.applied({key: 20}):
+        with config.applied({key: 30}):
+            assert torch._dynamo.config.recompile_limit == 30
+        assert torch._dynamo.config.recompile_limit == 20
+    assert torch._dynamo.config.recompile_limit == before

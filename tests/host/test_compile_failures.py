@@ -110,6 +110,24 @@ def test_the_recompile_limit_in_mid_block_adds_nothing_twice(graphs, monkeypatch
     monkeypatch.setitem(config.SAFE, (config.DYNAMO, "recompile_limit"), 1)
     flux = flux_whose_second_block_changes_after_a_graph_break(lambda out: out * 1.5)
     assert_finished_in_place(flux, "limit of recompiles")
+    # Dynamo's own way to go on at its limit would stop it from compiling that code for any model.
+    monkeypatch.setitem(config.SAFE, (config.DYNAMO, "recompile_limit"), 32)
+    other = flux_whose_second_block_changes_after_a_graph_break(lambda out: out * 2.5)
+    assert ran_compiled(other.sample(compiled(other.model, shapes="static"))) and any("2.5" in g.code for g in graphs)
+
+
+def test_an_error_that_dynamo_will_not_pass_over_stops_one_render(graphs):
+    flux = flux_whose_second_block_changes_after_a_graph_break(
+        lambda out: (
+            torch.cond(out.sum() > 0, torch.compiler.disable(torch.neg), torch.neg, (out,))
+            if torch.compiler.is_compiling()
+            else out
+        )
+    )
+    with pytest.raises(RuntimeError, match="Queue the prompt again"):
+        flux.sample(compiled(flux.model))
+    sampled = flux.sample(compiled(flux.model))
+    assert sampled.error_against(flux.sample()) < 1e-4 and "runs uncompiled" in sampled.log
 
 
 def test_the_models_own_error_is_not_blamed_on_the_compiler(wan, graphs):

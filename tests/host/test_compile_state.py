@@ -141,6 +141,21 @@ def test_a_miscompiled_graph_that_writes_where_its_operations_do_not(wan, graphs
     assert sampled.compile["check_failed"] and sampled.error_against(wan.sample()) < TOLERANCE
 
 
+def test_a_patch_that_writes_to_one_of_two_views(wan, graphs):
+    @torch.compiler.disable
+    def with_its_start(attention, *args, **kwargs):
+        out = attention(*args, **kwargs).contiguous()
+        return out, out[:, :4]
+
+    def scaling(*args, **kwargs):
+        out, start = with_its_start(*args, **kwargs)
+        return start.abs().mean() + out.mul_(1.5)
+
+    edited = with_override(wan.model, scaling)
+    sampled = wan.sample(compiled(edited))
+    assert ran_compiled(sampled) and sampled.error_against(wan.sample(edited)) < TOLERANCE
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
 def test_a_patch_that_wraps_a_kernel_of_its_own(wan, graphs, dtype):
     """Its graph ends in an unwritten buffer, and in quantised values."""

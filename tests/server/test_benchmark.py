@@ -52,7 +52,7 @@ def test_cold_rows_have_caches_of_their_own(bench, fresh_cache, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_limit_on_paged_weights_and_the_hosts_compile_node_apart(bench, monkeypatch):
+def test_a_limit_on_paged_weights_and_the_hosts_compile_node_apart(bench, monkeypatch, capsys):
     servers, run = [], Server.run
     monkeypatch.setattr(Server, "run", lambda server, workflow: servers.append(server) or run(server, workflow))
     options = ["--vram", "dynamic", "--paged-weights", str(1 / 32), "--rounds", "1"]
@@ -60,3 +60,5 @@ def test_a_limit_on_paged_weights_and_the_hosts_compile_node_apart(bench, monkey
     assert (stock["paged_bytes"], ours["paged_bytes"], hosts["paged_bytes"]) == (2**25, 2**25, 0)
     assert ours["error"] < 0.015 and not ours["last_run"]["compile"]["eager_calls"]
     assert list(Counter(servers).values()) == [4, 2]
+    printed = capsys.readouterr().out
+    assert "at most 0.03125 GiB" in printed and "TorchCompileModel ran last" in printed
