@@ -1,6 +1,6 @@
 """Fast attention that is chosen by measuring and checked against exact attention. Knows torch, not ComfyUI."""
 
-from .errors import BackendUnavailableError, BadInputError, NonFiniteError
+from ..runtime.errors import BackendUnavailableError, BadInputError, NonFiniteError
 from .op import attend
 from .run import recording
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import torch
 
+from ..runtime.errors import describe, is_gpu_fault, is_out_of_memory
 from . import crashes
 from .backends.base import Candidate
 from .call import Call
-from .errors import describe, is_gpu_fault, is_out_of_memory
 from .handover import run_candidate
 from .kernels.reference import reference_attention, worst_head_error
 from .request import Request

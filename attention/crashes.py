@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from . import storage
+from ..runtime import storage
+from ..runtime.environment import describe_device
+from ..runtime.errors import describe, is_gpu_fault
 from .backends import NATIVE
 from .backends.base import Backend
-from .environment import describe_device
-from .errors import describe, is_gpu_fault
 
 
 def _prefix(backend: Backend, device: torch.device) -> Path:

@@ -6,11 +6,11 @@ import math
 
 import torch
 
+from ..runtime.errors import NOT_FINITE, OUT_OF_MEMORY, as_fault, is_gpu_fault, is_out_of_memory
 from . import alarms, checking, repair, selection
 from .backends import NATIVE
 from .backends.base import Candidate
 from .call import Call, Result
-from .errors import NOT_FINITE, OUT_OF_MEMORY, as_fault, is_gpu_fault, is_out_of_memory
 from .handover import handed_layout, run_candidate, run_in_head_groups
 from .precision import Precision
 from .request import INHERITED, Request, require

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.errors import BadInputError
 from .call import Call
 from .dispatch import serve
-from .errors import BadInputError
 from .request import LAYOUTS, Request, check_choice, check_devices, check_tensors
 
 

@@ -12,15 +12,16 @@ from typing import Any
 
 import torch
 
-from . import crashes, storage
+from ..runtime import storage
+from ..runtime.environment import describe_device
+from ..runtime.errors import as_fault, describe, is_gpu_fault
+from ..runtime.timing import time_undisturbed
+from . import crashes
 from .backends.base import Candidate
 from .call import Call
-from .environment import describe_device
-from .errors import as_fault, describe, is_gpu_fault
 from .handover import run_candidate
 from .report import Report
 from .request import Request
-from .timing import time_undisturbed
 
 FORMAT = 1
 NEAR_TIE = 1.015

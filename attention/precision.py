@@ -4,7 +4,7 @@ import enum
 
 import torch
 
-from .errors import BadInputError
+from ..runtime.errors import BadInputError
 
 
 class Precision(enum.IntEnum):

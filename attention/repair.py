@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..runtime.errors import is_gpu_fault
 from . import admission, crashes
 from .backends import BACKENDS, NATIVE
 from .backends.base import HALF_DTYPES, Backend, Candidate, interpreted, nvidia_generation, on_device_of
 from .call import Call
-from .errors import is_gpu_fault
 from .kernels.reference import reference_attention, worst_head_error
 from .precision import Precision
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..runtime.errors import BackendUnavailableError, BadInputError
 from .backends import BACKENDS, NATIVE
-from .errors import BackendUnavailableError, BadInputError
 from .precision import Precision
 
 LAYOUTS = ("NHD", "HND")

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import torch
 
+from ..runtime.errors import NOT_FINITE, NonFiniteError, describe, is_gpu_fault
 from . import crashes, repair
 from .alarms import Alarms
 from .backends.base import Backend, Candidate
 from .call import Call
-from .errors import NOT_FINITE, NonFiniteError, describe, is_gpu_fault
 from .precision import Precision
 from .report import Report
 from .request import Request

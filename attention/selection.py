@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import torch
 
+from ..runtime.errors import BackendUnavailableError, BadInputError
 from . import admission, plan
 from .backends import BACKENDS, NATIVE
 from .backends.base import Backend, Candidate, interpreted, on_side_stream
 from .call import Call
-from .errors import BackendUnavailableError, BadInputError
 from .precision import Precision
 from .report import Report
 from .request import Request, cannot_run, require

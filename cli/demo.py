@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from .server import Server, device_flags
-from .workflows import attention_node, compile_node, sampling_workflow
+from .harness.server import Server, device_flags
+from .harness.workflows import attention_node, compile_node, sampling_workflow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -64,7 +64,7 @@ def _torch() -> Answer:
 
 def _pack() -> Answer:
     from ..attention.backends import BACKENDS
-    from ..attention.storage import cache_folder
+    from ..runtime.storage import cache_folder
 
     return Answer("works", facts={"backends": list(BACKENDS), "cache": str(cache_folder())})
 
@@ -92,9 +92,9 @@ def _triton() -> Answer:
 def _inductor() -> Answer:
     import torch
 
-    from ..attention.storage import cache_folder
     from ..compile_patches import config
     from ..compile_patches.cache import cache_in
+    from ..runtime.storage import cache_folder
 
     def gated(x: torch.Tensor) -> torch.Tensor:
         return x * x.sigmoid() + 1
@@ -118,10 +118,11 @@ def _inductor() -> Answer:
 def _backend(name: str, scratch: str) -> Answer:
     import torch
 
-    from ..attention import admission, crashes, storage
+    from ..attention import admission, crashes
     from ..attention.backends import BACKENDS
     from ..attention.backends.base import Candidate, LibraryError
     from ..attention.call import Call
+    from ..runtime import storage
 
     backend, device = BACKENDS[name], _device()
     if problems := backend.device_problems(device):

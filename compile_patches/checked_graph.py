@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from ..attention.errors import is_out_of_memory
+from ..runtime.errors import is_out_of_memory
 from .comparison import mismatch, write_back
 from .generator_states import GeneratorStates
 from .paging import MOST_COMPARISONS, were_paged

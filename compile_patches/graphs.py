@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..attention.errors import is_out_of_memory
+from ..runtime.errors import is_out_of_memory
 from . import config, failures
 from .block_call import BlockCall, Observer, Shapes
 from .checked_graph import Graph, NewGraph, checked_once, zero_new_buffers

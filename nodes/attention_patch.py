@@ -6,8 +6,8 @@ from comfy_api.latest import io
 from ..attention.backends import BACKENDS
 from ..attention.precision import Precision
 from ..attention.request import LAYOUTS, PERMUTE_FIXES, Request
-from .host import kjnodes
 from .host.attention_scope import patch_attention
+from .host.packs import kjnodes
 
 
 class SagePatchAttention(io.ComfyNode):

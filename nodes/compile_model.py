@@ -6,8 +6,8 @@ from comfy_api.latest import io
 from ..compile_patches import warm_up
 from ..compile_patches.config import MODES, mode_refusal
 from ..compile_patches.graphs import CompileOptions
-from .host import kjnodes
 from .host.compile_scope import ACCUMULATION_CHOICES, SCOPES, SHAPES, patch_compile
+from .host.packs import kjnodes
 
 
 class SagePatchCompile(io.ComfyNode):

@@ -6,14 +6,16 @@ from .attention_patch import SagePatchAttention
 from .compare import SagePatchCompare
 from .compile_model import SagePatchCompile
 from .fp16_guard import SagePatchFP16Guard
-from .host import editor, launch_flag, raylight
+from .host.editor import connection
+from .host.flag import launch_flag
+from .host.packs import raylight
 from .raylight_patch import SagePatchRaylight
 
 
 class SagePatchExtension(ComfyExtension):
     async def on_load(self) -> None:
         launch_flag.take_over()
-        editor.connect()
+        connection.connect()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         with_raylight = [SagePatchRaylight] if raylight.is_installed() else []

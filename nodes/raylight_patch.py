@@ -7,7 +7,7 @@ from comfy_api.latest import io
 from ..attention.backends import BACKENDS
 from ..attention.precision import Precision
 from ..attention.request import Request
-from .host import raylight
+from .host.packs import raylight
 
 DISABLED = "disabled"
 RayActors = io.Custom("RAY_ACTORS")

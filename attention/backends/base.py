@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...runtime.errors import describe
 from ..call import Call, Result
-from ..errors import describe
 from ..precision import Precision
 
 _STAY = contextlib.nullcontext()

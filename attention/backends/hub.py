@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..errors import describe
+from ...runtime.errors import describe
 from .base import Backend, LibraryError, gpu_problems, import_library
 from .flash import Flash3
 from .sage import Sage

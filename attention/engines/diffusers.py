@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.errors import BadInputError
 from ..backends import BACKENDS
-from ..errors import BadInputError
 from ..op import attend
 from ..precision import Precision
 from ..request import Request, check_choice

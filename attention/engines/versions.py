@@ -8,7 +8,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ..errors import describe
+from ...runtime.errors import describe
 
 log = logging.getLogger("sagepatch")
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from ..errors import BadInputError
+from ...runtime.errors import BadInputError
 from ..op import attend
 from .versions import Engine
 

@@ -12,15 +12,16 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from torch import Tensor, nn
 
-from ...attention.errors import BadInputError, NonFiniteError
 from ...attention.request import Request
 from ...attention.run import NO_BLOCK, ModelCall, Run, current_model_call
 from ...attention.selection import retry_unfinished_plans, try_out
 from ...compile_patches.blocks import find_blocks
 from ...compile_patches.comparison import copied
 from ...compile_patches.forwards import with_replaced_methods
-from . import allocation_recorder, notices
+from ...runtime.errors import BadInputError, NonFiniteError
+from . import allocation_recorder
 from .block_numbers import numbered, parse_blocks
+from .editor import notices
 from .hook import OVERRIDE, WITHOUT_OTHERS, Override, Overrides, running
 from .scope import ModelArguments, Options, Scope, patched_clone
 from .triton_advice import advise_on_triton

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import nn
 
-from ...attention.errors import BadInputError
 from ...attention.run import NO_BLOCK, current_model_call
+from ...runtime.errors import BadInputError
 from .hook import running
 
 

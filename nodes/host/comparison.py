@@ -10,8 +10,8 @@ from comfy.model_patcher import ModelPatcher
 from comfy.sd import VAE
 from torch import Tensor
 
-from ...attention.errors import BadInputError
-from . import notices
+from ...runtime.errors import BadInputError
+from .editor import notices
 from .timed_sampling import Latent, Sampled, Sampling, sample
 
 WARM_UP_STEPS = 2

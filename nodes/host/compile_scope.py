@@ -16,10 +16,8 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
 from ...attention.backends.base import nvidia_generation
-from ...attention.errors import BadInputError
 from ...attention.request import check_choice
 from ...attention.run import rehearsal, retry
-from ...attention.storage import cache_folder
 from ...compile_patches import warm_up
 from ...compile_patches.block_call import Arguments, CompileReport
 from ...compile_patches.cache import cache_in
@@ -29,8 +27,11 @@ from ...compile_patches.forwards import Forward, with_replaced_methods
 from ...compile_patches.graphs import BlockKind, CompileOptions
 from ...compile_patches.opaque_layers import NORMS
 from ...compile_patches.paging import Stamps
-from . import allocation_recorder, notices, paged_loras, rope, weight_paging
+from ...runtime.errors import BadInputError
+from ...runtime.storage import cache_folder
+from . import allocation_recorder, paged_loras, rope, weight_paging
 from .attention_scope import KEY as ATTENTION_KEY
+from .editor import notices
 from .guard_scope import GuardScope
 from .hook import OVERRIDE, Override
 from .linear_shortcuts import FP8_DTYPES, Shortcuts

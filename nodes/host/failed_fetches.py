@@ -12,7 +12,7 @@ import torch
 from comfy_aimdo import model_vbar
 from torch import nn
 
-from ...attention.errors import is_out_of_memory
+from ...runtime.errors import is_out_of_memory
 from .paged_loras import patchers_of
 
 SPOILT = "sagepatch_spoilt"

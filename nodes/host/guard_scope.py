@@ -14,7 +14,7 @@ from torch import Tensor
 from ...attention.request import check_choice
 from ...compile_patches import config, earlier_graphs
 from ...compile_patches.fp16_guard import accumulation_is_on, accumulation_off
-from . import notices
+from .editor import notices
 from .scope import ModelArguments, Scope, patched_clone
 
 KEY = "sagepatch.guard"

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ...attention import op
-from ...attention.errors import BadInputError
 from ...attention.request import INHERITED, Request
 from ...attention.run import NO_BLOCK
+from ...runtime.errors import BadInputError
 
 OVERRIDE = "optimized_attention_override"
 Attention = Callable[..., Tensor]

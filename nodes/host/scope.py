@@ -11,7 +11,7 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from comfy.samplers import CFGGuider
 from torch import Tensor
 
-from . import notices
+from .editor import notices
 from .pinned_conditioning import host_pins_memory, pinned
 
 Options = dict[str, Any]

@@ -7,10 +7,10 @@ import torch
 
 from ...attention.backends import BACKENDS
 from ...attention.crashes import earlier_crash
-from ...attention.errors import BackendUnavailableError
 from ...attention.request import Request
 from ...attention.selection import try_out
-from . import notices
+from ...runtime.errors import BackendUnavailableError
+from .editor import notices
 
 PACK = Path(__file__).resolve().parents[2]
 OWN_KERNEL = "triton_int8"

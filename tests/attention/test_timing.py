@@ -6,7 +6,8 @@ import types
 import pytest
 import torch
 
-from sagepatch.attention import plan, timing
+from sagepatch.attention import plan
+from sagepatch.runtime import timing
 
 TRUE_MS = {"fast": 6.0, "slow": 8.6, "slowest": 19.0}
 

@@ -25,7 +25,7 @@ import folder_paths
 from comfy_execution.utils import CurrentNodeContext
 
 from sagepatch.nodes.extension import SagePatchExtension
-from sagepatch.nodes.host import raylight
+from sagepatch.nodes.host.packs import raylight
 from sagepatch.nodes.raylight_patch import SagePatchRaylight
 
 LAYOUTS = {"ring 2": (2, 1), "ulysses 2": (1, 2), "2 x 2": (2, 2)}
@@ -165,7 +165,7 @@ def test_the_node_is_experimental_and_explained():
 
 
 def test_going_back_to_earlier_settings_misses_the_hosts_cache(monkeypatch):
-    monkeypatch.setattr("sagepatch.nodes.host.raylight._last_to_patch", patched_by := ["1"])
+    monkeypatch.setattr("sagepatch.nodes.host.packs.raylight._last_to_patch", patched_by := ["1"])
 
     def fingerprint(node, backend):
         with CurrentNodeContext("prompt", node):

@@ -11,7 +11,7 @@ from frontend.editor import Editor
 from playwright.sync_api import sync_playwright
 
 from sagepatch.cli.comfyui import workshop
-from sagepatch.cli.server import Server, device_flags
+from sagepatch.cli.harness.server import Server, device_flags
 
 NEWEST_FRONT_END = "1.62.3"
 CHROMIUM_FLAGS = ["--disable-gpu", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]

@@ -5,8 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from sagepatch.cli import bench_attention, bench_plot, bench_steps, main
-from sagepatch.cli.server import Outcome
+from sagepatch.cli import main
+from sagepatch.cli.bench import attention, plot, steps
+from sagepatch.cli.harness.server import Outcome
 from support.planted import Planted
 from support.tensors import DEVICE
 
@@ -25,7 +26,7 @@ def test_a_measurement_is_drawn(tmp_path, monkeypatch, only_native):
     monkeypatch.chdir(tmp_path)
     assert main(["bench", "--table", "attention", "--cases", "small", "--json", "figures.json", "--plot"]) == 0
     figures = json.loads((tmp_path / "figures.json").read_text())
-    bars = bench_plot.chart_of(figures, "both").panels[0].bars
+    bars = plot.chart_of(figures, "both").panels[0].bars
     assert {bar.name: bar.length for bar in bars} == {
         name: row["ms"] for name, row in figures["attention"]["cases"]["small"].items()
     }
@@ -38,8 +39,8 @@ def test_saved_figures_are_drawn_to_scale_with_their_errors(tmp_path):
     assert main(["bench", "--from-json", str(tmp_path / "figures.json"), "--plot", str(tmp_path / "steps.png")]) == 0
     colours = Image.open(tmp_path / "steps.png").convert("RGB").getcolors(2**24)
     areas = {"#{:02x}{:02x}{:02x}".format(*colour): count for count, colour in colours}
-    assert areas[bench_plot.STOCK] / areas[bench_plot.OURS] == pytest.approx(2, rel=0.1)
-    labels = [bar.label for bar in bench_plot.chart_of(figures, "both").panels[0].bars]
+    assert areas[plot.STOCK] / areas[plot.OURS] == pytest.approx(2, rel=0.1)
+    labels = [bar.label for bar in plot.chart_of(figures, "both").panels[0].bars]
     assert labels[1:] == ["400.0 ms, 2.00×, error 1.23%", "failed"]
 
 
@@ -72,17 +73,17 @@ def test_without_matplotlib_nothing_is_measured(monkeypatch, capsys):
 
 
 def test_a_masked_case_is_timed_beside_the_same_call_unmasked(monkeypatch, only_native):
-    monkeypatch.setitem(bench_attention.CASES, "small-padded", bench_attention.CASES["small"])
-    figures = bench_attention.measure(["small", "small-padded"], None, DEVICE)
+    monkeypatch.setitem(attention.CASES, "small-padded", attention.CASES["small"])
+    figures = attention.measure(["small", "small-padded"], None, DEVICE)
     plain, masked = (case["auto"] for case in figures["cases"].values())
     assert "over_unmasked" not in plain
-    assert f"{masked['over_unmasked'] - 1:+.1%}" in bench_attention.as_text(figures)
+    assert f"{masked['over_unmasked'] - 1:+.1%}" in attention.as_text(figures)
 
 
 @pytest.mark.parametrize("own_row_fails", [False, True])
 def test_the_choice_of_auto_is_compared_with_the_fastest(monkeypatch, only_native, plant, own_row_fails):
     plant(Planted(seconds=0.2))
-    kernels = bench_attention._kernels
+    kernels = attention._kernels
 
     def planted_times(functions, *_):
         return {name: 1.0 if name == "planted" else 3.0 for name in functions}
@@ -90,13 +91,13 @@ def test_the_choice_of_auto_is_compared_with_the_fastest(monkeypatch, only_nativ
     def failing(call):
         return {name: kernel if name == "planted" else lambda: 1 / 0 for name, kernel in kernels(call).items()}
 
-    monkeypatch.setattr(bench_attention, "time_interleaved", planted_times)
+    monkeypatch.setattr(attention, "time_interleaved", planted_times)
     if own_row_fails:
-        monkeypatch.setattr(bench_attention, "_kernels", failing)
-    figures = bench_attention.measure(["small"], None, DEVICE)
+        monkeypatch.setattr(attention, "_kernels", failing)
+    figures = attention.measure(["small"], None, DEVICE)
     auto = figures["cases"]["small"]["auto"]
     assert auto["chose"].startswith("native") and auto.get("choice_over_fastest") == (None if own_row_fails else 3)
-    assert bench_attention.as_text(figures).count("+200.0%") == (1 if own_row_fails else 2)
+    assert attention.as_text(figures).count("+200.0%") == (1 if own_row_fails else 2)
 
 
 def test_the_table_of_steps_says_when_a_row_does_not_repeat_itself():
@@ -104,6 +105,6 @@ def test_the_table_of_steps_says_when_a_row_does_not_repeat_itself():
         return [Outcome(torch.full((4,), size), [1.0, 1.0], 0, {}, {}, "") for size in sizes]
 
     stock, steady = runs(5.0, 1.02, 1.0), runs(5.0, 1.0, 1.0)
-    rows = {"stock": bench_steps._figures(stock, stock), "auto": bench_steps._figures(steady, stock)}
-    text = bench_steps.as_text({**STEPS, "rows": rows, "steps": 2, "gigabytes": 12, "kitchen_cuda": True})
+    rows = {"stock": steps._figures(stock, stock), "auto": steps._figures(steady, stock)}
+    text = steps.as_text({**STEPS, "rows": rows, "steps": 2, "gigabytes": 12, "kitchen_cuda": True})
     assert "Two runs of stock differ by 2.00%." in text and "Two runs of auto" not in text

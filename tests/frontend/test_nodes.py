@@ -11,7 +11,7 @@ from PIL import Image
 from sagepatch.attention.backends import BACKENDS
 from sagepatch.cli.comfyui import PACK
 from sagepatch.cli.errors import CommandError
-from sagepatch.cli.workflows import attention_node, compile_node, sampling_workflow
+from sagepatch.cli.harness.workflows import attention_node, compile_node, sampling_workflow
 
 TOO_SHORT = "too short to tell the speeds apart"
 

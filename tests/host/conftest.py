@@ -25,7 +25,7 @@ def flux(small):
 
 @pytest.fixture(autouse=True)
 def _nothing_said_yet():
-    from sagepatch.nodes.host import notices
+    from sagepatch.nodes.host.editor import notices
 
     notices._said.clear()
 

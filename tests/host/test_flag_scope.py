@@ -14,7 +14,7 @@ from comfy_extras.nodes_model_patch import ZImageControlPatch
 
 from sagepatch.attention import recording
 from sagepatch.attention.backends import BACKENDS
-from sagepatch.nodes.host import early_start, launch_flag
+from sagepatch.nodes.host.flag import early_start, launch_flag
 from support.host import listening, with_controlnet, with_override
 from support.planted import Planted
 

@@ -13,8 +13,8 @@ from packaging.requirements import Requirement
 
 from sagepatch.cli.doctor.folders import copy_findings
 from sagepatch.cli.doctor.launch import WHEEL_LOADER
-from sagepatch.cli.server import Server, device_flags
-from sagepatch.cli.workflows import attention_node, sampling_workflow
+from sagepatch.cli.harness.server import Server, device_flags
+from sagepatch.cli.harness.workflows import attention_node, sampling_workflow
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scratch environments are laid out for Linux")
 PROJECT = tomlkit.parse((PACK / "pyproject.toml").read_text(encoding="utf-8")).unwrap()

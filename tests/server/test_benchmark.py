@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from sagepatch.cli import main
-from sagepatch.cli.server import Server
+from sagepatch.cli.harness.server import Server
 
 
 @pytest.fixture

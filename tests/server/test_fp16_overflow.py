@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from sagepatch.cli.errors import CommandError
-from sagepatch.cli.server import Server, device_flags
-from sagepatch.cli.workflows import attention_node, compile_node, trial_attention_node
+from sagepatch.cli.harness.server import Server, device_flags
+from sagepatch.cli.harness.workflows import attention_node, compile_node, trial_attention_node
 from support.checkpoints import IN_FP16, STOCK_COMPILE, compiles_fp16, from_file, write_overflowing_flux
 
 TOLERANCE = 0.005

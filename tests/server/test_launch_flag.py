@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from sagepatch.cli.errors import CommandError
-from sagepatch.cli.server import Server
-from sagepatch.cli.workflows import attention_node, compile_node, sampling_workflow
+from sagepatch.cli.harness.server import Server
+from sagepatch.cli.harness.workflows import attention_node, compile_node, sampling_workflow
 from support.checkpoints import (
     IN_FP16,
     STOCK_COMPILE,

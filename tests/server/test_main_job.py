@@ -7,8 +7,8 @@ import torch
 
 from sagepatch.cli import main
 from sagepatch.cli.errors import CommandError
-from sagepatch.cli.server import Server, device_flags
-from sagepatch.cli.workflows import attention_node, compile_node, sampling_workflow, trial_attention_node
+from sagepatch.cli.harness.server import Server, device_flags
+from sagepatch.cli.harness.workflows import attention_node, compile_node, sampling_workflow, trial_attention_node
 from support.checkpoints import add_small_models, from_file, write_small_models
 
 TOLERANCE = 0.004

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from sagepatch.cli.server import Server
-from sagepatch.cli.workflows import compile_node, sampling_workflow
+from sagepatch.cli.harness.server import Server
+from sagepatch.cli.harness.workflows import compile_node, sampling_workflow
 from sagepatch.compile_patches.graphs import NO_ROOM
 
 pytestmark = pytest.mark.gpu

@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from sagepatch.cli.server import Server
-from sagepatch.cli.workflows import compile_node, sampling_workflow
+from sagepatch.cli.harness.server import Server
+from sagepatch.cli.harness.workflows import compile_node, sampling_workflow
 
 pytestmark = pytest.mark.gpu
 

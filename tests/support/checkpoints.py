@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from sagepatch.cli.workflows import sampling_workflow
+from sagepatch.cli.harness.workflows import sampling_workflow
 
 from .host import SMALL, random_models
 

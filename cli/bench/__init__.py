@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from ..attention.environment import describe_device
-from . import bench_attention, bench_plot, bench_starts, bench_steps
+from ...runtime.environment import describe_device
+from ..errors import CommandError
+from ..harness.workflows import paged_weights_node
+from . import attention, plot, starts, steps
 from .activations import dinov2_activations
-from .bench_servers import VRAM
-from .errors import CommandError
-from .workflows import paged_weights_node
+from .servers import VRAM
 
 DEFAULT_PICTURE = Path("bench.png")
 TABLES = ("attention", "steps", "both", "starts")
@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--json", type=Path, metavar="FILE", help="also write the figures there")
     option("--plot", type=Path, nargs="?", const=DEFAULT_PICTURE, metavar="FILE", help="also draw a chart (bench.png)")
     option("--from-json", type=Path, metavar="FILE", help="measure nothing: draw the figures that --json saved")
-    option("--cases", nargs="+", choices=bench_attention.CASES, help="attention shapes (default: the six real ones)")
+    option("--cases", nargs="+", choices=attention.CASES, help="attention shapes (default: the six real ones)")
     option("--dinov2", action="store_true", help="add errors on a trained model; downloads facebook/dinov2-small once")
-    option("--models", nargs="+", choices=bench_steps.MODELS, help="default: flux and wan")
+    option("--models", nargs="+", choices=steps.MODELS, help="default: flux and wan")
     option("--rows", nargs="+", metavar="ROW", help="ways to sample, as the table names them (default: all)")
     option("--steps", type=int, default=7, help="steps in each run (default: 7)")
     option("--rounds", type=int, default=2, help="timed runs of each row, interleaved (default: 2)")
@@ -55,20 +55,20 @@ def run(options: argparse.Namespace) -> int:
         if file and not file.resolve().parent.is_dir():
             raise CommandError(f"The folder of {file} does not exist. Create it first.")
     if picture:
-        bench_plot.check_ready(picture)
+        plot.check_ready(picture)
     if options.from_json:
         chart = _saved(options.from_json, options.table)
     else:
-        chart = bench_plot.chart_of(_measured(options), options.table)
+        chart = plot.chart_of(_measured(options), options.table)
     if picture:
-        bench_plot.draw(chart, picture)
+        plot.draw(chart, picture)
         print(f"\nThe chart is in {picture}.")
     return 0
 
 
-def _saved(file: Path, table: str) -> bench_plot.Chart:
+def _saved(file: Path, table: str) -> plot.Chart:
     try:
-        return bench_plot.chart_of(json.loads(file.read_text(encoding="utf-8")), table)
+        return plot.chart_of(json.loads(file.read_text(encoding="utf-8")), table)
     except OSError as error:
         raise CommandError(f"{file} cannot be read ({error.strerror}). Check the name.") from error
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -80,7 +80,7 @@ def _measured(options: argparse.Namespace) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
     figures: dict[str, Any] = {"device": describe_device(device)}
     print(figures["device"] + ("" if on_gpu else ". There is no GPU, so small sizes are the default."), flush=True)
-    rows = bench_steps.chosen_rows(options.rows, device)
+    rows = steps.chosen_rows(options.rows, device)
     if options.paged_weights is not None:
         figures["paged_weights"] = options.paged_weights
         print(
@@ -90,21 +90,21 @@ def _measured(options: argparse.Namespace) -> dict[str, Any]:
         rows = {name: [*patches, paged_weights_node(options.paged_weights)] for name, patches in rows.items()}
     try:
         if options.table in ("attention", "both"):
-            cases = options.cases or (bench_attention.REAL_CASES if on_gpu else ["small"])
+            cases = options.cases or (attention.REAL_CASES if on_gpu else ["small"])
             trained = dinov2_activations() if options.dinov2 else None
-            figures["attention"] = bench_attention.measure(cases, trained, device)
-            print(bench_attention.as_text(figures["attention"]), flush=True)
+            figures["attention"] = attention.measure(cases, trained, device)
+            print(attention.as_text(figures["attention"]), flush=True)
         models = options.models or (["flux", "wan"] if on_gpu else ["small-wan"])
         if options.table == "starts":
             figures["starts"], named = [], {name: rows[name] for name in options.rows or rows}
             for model in models:
-                figures["starts"].append(bench_starts.measure(model, named, options.steps, options.vram, options.cold))
-                print(bench_starts.as_text(figures["starts"][-1]), flush=True)
+                figures["starts"].append(starts.measure(model, named, options.steps, options.vram, options.cold))
+                print(starts.as_text(figures["starts"][-1]), flush=True)
         if options.table in ("steps", "both"):
             figures["steps"] = []
             for model in models:
-                figures["steps"].append(bench_steps.measure(model, rows, options.steps, options.rounds, options.vram))
-                print(bench_steps.as_text(figures["steps"][-1]), flush=True)
+                figures["steps"].append(steps.measure(model, rows, options.steps, options.rounds, options.vram))
+                print(steps.as_text(figures["steps"][-1]), flush=True)
     finally:
         if options.json:
             options.json.write_text(json.dumps(figures, indent=1), encoding="utf-8")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from .server import Environment, Server, device_flags
+from ..harness.server import Environment, Server, device_flags
 
 # Gigabytes of the card that are left to ComfyUI.
 VRAM = {"full": None, "dynamic": None, "dynamic-12": 12, "dynamic-24": 24}

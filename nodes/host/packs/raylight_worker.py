@@ -10,14 +10,15 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
-from ...attention.engines import xfuser
-from ...attention.errors import BadInputError
-from ...attention.request import Request
-from ...attention.run import ModelCall, Run
-from ...attention.selection import try_out
-from . import allocation_recorder, notices
-from .hook import Overrides
-from .scope import ModelArguments, Scope, patched_clone
+from ....attention.engines import xfuser
+from ....attention.request import Request
+from ....attention.run import ModelCall, Run
+from ....attention.selection import try_out
+from ....runtime.errors import BadInputError
+from .. import allocation_recorder
+from ..editor import notices
+from ..hook import Overrides
+from ..scope import ModelArguments, Scope, patched_clone
 
 KEY = "sagepatch.attention"
 

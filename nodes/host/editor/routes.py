@@ -12,10 +12,10 @@ import comfy.model_management
 import folder_paths
 from aiohttp import web
 
-from ...attention.backends import BACKENDS
-from ...compile_patches.cache import INDUCTOR_VARIABLE, TRITON_VARIABLE, set_by_user
+from ....attention.backends import BACKENDS
+from ....compile_patches.cache import INDUCTOR_VARIABLE, TRITON_VARIABLE, set_by_user
 
-PACK = Path(__file__).resolve().parents[2]
+PACK = Path(__file__).resolve().parents[3]
 DOCTOR_SECONDS = 600
 
 

@@ -5,7 +5,8 @@ import logging
 import sys
 from typing import Any
 
-from . import kjnodes, notices, routes
+from ..packs import kjnodes
+from . import notices, routes
 
 
 @functools.cache  # A second copy of the pack shares this module, and must not connect again.

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .errors import CommandError
+from ..errors import CommandError
 
 FORMATS = (".png", ".svg", ".pdf")
 OURS, OTHERS, STOCK = "#1f77b4", "#9ecae1", "#8c8c8c"

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ..attention.backends import BACKENDS
-from .bench_servers import VRAM, fresh_server
-from .errors import CommandError
-from .server import Outcome
+from ...attention.backends import BACKENDS
+from ..errors import CommandError
+from ..harness.server import Outcome
+from ..harness.workflows import Node, attention_node, compile_node, sampling_workflow, trial_attention_node
+from .servers import VRAM, fresh_server
 from .tables import table
-from .workflows import Node, attention_node, compile_node, sampling_workflow, trial_attention_node
 
 MODELS = ("flux", "wan", "wan-14b", "sdxl", "flux-fp8-lora", "demo-wan", "small-flux", "small-wan", "small-sd")
 HOSTS_COMPILE = "TorchCompileModel"

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention import attend, recording
-from ..attention.backends import BACKENDS
-from ..attention.backends.base import Candidate
-from ..attention.call import Call
-from ..attention.checking import sampled_rows
-from ..attention.errors import describe, is_gpu_fault
-from ..attention.handover import run_candidate
-from ..attention.kernels.reference import reference_attention
-from ..attention.precision import Precision
-from ..attention.request import Request
-from ..attention.timing import time_interleaved
+from ...attention import attend, recording
+from ...attention.backends import BACKENDS
+from ...attention.backends.base import Candidate
+from ...attention.call import Call
+from ...attention.checking import sampled_rows
+from ...attention.handover import run_candidate
+from ...attention.kernels.reference import reference_attention
+from ...attention.precision import Precision
+from ...attention.request import Request
+from ...runtime.errors import describe, is_gpu_fault
+from ...runtime.timing import time_interleaved
 from .tables import table
 
 # (batch, queries, keys, heads, head size)

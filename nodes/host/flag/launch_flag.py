@@ -15,15 +15,17 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 from torch import Tensor
 
-from ...attention.backends import BACKENDS
-from ...attention.backends.base import LibraryError
-from ...attention.errors import BackendUnavailableError, BadInputError
-from ...attention.request import Request, require
-from . import attention_scope, compile_scope, early_start, guard_scope, notices
-from .attention_scope import AttentionScope, AttentionSettings
-from .hook import OVERRIDE, Attention, running
-from .scope import Options, Scope, wrappers_for
-from .triton_advice import advise_on_triton
+from ....attention.backends import BACKENDS
+from ....attention.backends.base import LibraryError
+from ....attention.request import Request, require
+from ....runtime.errors import BackendUnavailableError, BadInputError
+from .. import attention_scope, compile_scope, guard_scope
+from ..attention_scope import AttentionScope, AttentionSettings
+from ..editor import notices
+from ..hook import OVERRIDE, Attention, running
+from ..scope import Options, Scope, wrappers_for
+from ..triton_advice import advise_on_triton
+from . import early_start
 
 HOST_FUNCTIONS = ("optimized_attention", "optimized_attention_masked")
 

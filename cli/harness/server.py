@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from .comfyui import PACK, find_comfyui
-from .errors import CommandError
+from ..comfyui import PACK, find_comfyui
+from ..errors import CommandError
 
 Workflow = dict[str, dict[str, Any]]
 Environment = Mapping[str, str | None]  # Changes to this process's variables. None removes one.

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...attention.engines.versions import EngineError
-from ...attention.errors import BackendUnavailableError, BadInputError
-from ...attention.request import Request
-from . import notices
+from ....attention.engines.versions import EngineError
+from ....attention.request import Request
+from ....runtime.errors import BackendUnavailableError, BadInputError
+from ..editor import notices
 
 TESTED = "1.5.1"
-ENTRY = Path(__file__).resolve().parents[2] / "__init__.py"
+ENTRY = Path(__file__).resolve().parents[3] / "__init__.py"
 _edits: dict[str | None, tuple[object, int]] = {}
 _last_to_patch: list[str | None] = []  # One node, once any has.
 
@@ -23,7 +23,7 @@ def is_installed() -> bool:
     import folder_paths
 
     folders = map(Path, folder_paths.get_folder_paths("custom_nodes"))
-    packs = (file.parents[2] for folder in folders for file in folder.glob("*/src/raylight/__init__.py"))
+    packs = (file.parents[3] for folder in folders for file in folder.glob("*/src/raylight/__init__.py"))
     return any(pack.suffix != ".disabled" for pack in packs) or importlib.util.find_spec("raylight") is not None
 
 
@@ -72,6 +72,8 @@ def _portable_patch() -> Callable[..., Any]:
             runpy.run_path(entry)["_import"]("attention")
         elif importlib.util.find_spec("sagepatch") is None:
             raise ModuleNotFoundError("This Ray worker's machine has no SagePatch. Install its wheel there with pip.")
-        return importlib.import_module("sagepatch.nodes.host.raylight_worker").patch(model, request, xfuser_kernel)
+        return importlib.import_module("sagepatch.nodes.host.packs.raylight_worker").patch(
+            model, request, xfuser_kernel
+        )
 
     return patch

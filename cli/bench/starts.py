@@ -4,12 +4,12 @@ import contextlib
 import time
 from typing import Any
 
-from .bench_servers import empty_caches, fresh_server
-from .bench_steps import Rows, served_by
-from .errors import CommandError
-from .server import Outcome, Server, Workflow
+from ..errors import CommandError
+from ..harness.server import Outcome, Server, Workflow
+from ..harness.workflows import sampling_workflow
+from .servers import empty_caches, fresh_server
+from .steps import Rows, served_by
 from .tables import table
-from .workflows import sampling_workflow
 
 Start = tuple[Outcome, float]  # With the seconds of the whole prompt.
 

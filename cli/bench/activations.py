@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ..attention.errors import describe
-from ..attention.storage import cache_folder
-from .comfyui import find_comfyui
-from .errors import CommandError
+from ...runtime.errors import describe
+from ...runtime.storage import cache_folder
+from ..comfyui import find_comfyui
+from ..errors import CommandError
 
 MODEL, LAYER, PIXELS = "facebook/dinov2-small", 5, 518
 

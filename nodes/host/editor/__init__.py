@@ -1,0 +1,1 @@
+"""What the editor is told and may ask: notices and routes."""

@@ -1,0 +1,1 @@
+"""The launch flag, --use-sage-attention."""

@@ -1,0 +1,1 @@
+"""Other node packs: KJNodes and Raylight."""

@@ -1,0 +1,1 @@
+"""What attention and compilation share. Knows torch, and nothing else of ours."""
