@@ -30,7 +30,7 @@ def objection(candidate: Candidate, like: Call) -> str | None:
     if crash := crashes.earlier_crash(backend, device):
         return crash
     try:
-        with crashes.watched(backend, device):
+        with crashes.watched(backend, device, (candidate.name, like.features)):
             for queries, keys in AWKWARD_LENGTHS:
                 if fault := _fault(candidate, awkward_call(candidate, like, queries, keys)):
                     return f"in its trial {fault}; install another build of it"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,38 +10,36 @@ from torch import Tensor
 Result = tuple[Tensor, Tensor | None]
 
 
-@dataclass(slots=True)
+@dataclass(init=False)
 class Call:
     q: Tensor
     k: Tensor
     v: Tensor
     mask: Tensor | None  # Four axes, each 1 or as in (batch, heads, queries, keys).
     scale: float
-    causal: bool = False
-    wants_lse: bool = False
+    causal: bool
+    wants_lse: bool
     # A one-element int32 tensor. A backend that declares `sets_alarm` writes 1 there on non-finite output.
-    alarm: Tensor | None = None
-    # Nobody reads these three tensor objects after the call. Others may still share their memory.
-    owns_inputs: bool = False
-    frees_inputs: bool = False  # The backend may `free` each once it has read it, so the call cannot be made again.
-    # Read from the tensors once: a short call asks for them some forty times.
-    device: torch.device = field(init=False)
-    batch: int = field(init=False)
-    queries: int = field(init=False)
-    keys: int = field(init=False)
-    heads: int = field(init=False)
-    kv_heads: int = field(init=False)
-    head_dim: int = field(init=False)
+    alarm: Tensor | None
 
-    def __post_init__(self) -> None:
-        self.device = self.q.device
-        self.batch, self.queries, self.heads, self.head_dim = self.q.shape
-        _, self.keys, self.kv_heads, _ = self.k.shape
-
-    @property
-    def group(self) -> int:
-        """Query heads per key head."""
-        return self.heads // self.kv_heads
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        scale: float | None,
+        causal: bool = False,
+        wants_lse: bool = False,
+        alarm: Tensor | None = None,
+    ) -> None:
+        self.q, self.k, self.v, self.causal, self.wants_lse, self.alarm = q, k, v, causal, wants_lse, alarm
+        self.device = q.device
+        self.batch, self.queries, self.heads, self.head_dim = q.shape
+        _, self.keys, self.kv_heads, _ = k.shape
+        self.group = self.heads // self.kv_heads  # Query heads per key head.
+        self.mask = mask if mask is None or mask.ndim == 4 else mask[(None,) * (4 - mask.ndim)]
+        self.scale = max(self.head_dim, 1) ** -0.5 if scale is None else scale
 
     @property
     def operations(self) -> int:
@@ -100,11 +98,6 @@ class Call:
         if self.mask is None or self.mask.shape[axis] == 1:
             return self.mask
         return self.mask[(slice(None),) * axis + (index,)]
-
-
-def free(x: Tensor) -> None:
-    """Lets go of an owned tensor's memory. Its shape stays, and it holds NaN, so that a late read cannot go unseen."""
-    x.data = x.new_full((), torch.nan).expand(x.shape)
 
 
 def with_causal_triangle(mask: Tensor | None, rows: Tensor, keys: int) -> Tensor:

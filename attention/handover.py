@@ -2,11 +2,12 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from .backends.base import Candidate, Limits, Operands, on_device_of
+from .backends.base import Candidate, Limits, Operands, is_on_current_device, on_device_of
 from .call import Call, Result
 from .request import Request
 
@@ -16,6 +17,33 @@ LARGEST_BATCH = 2**15  # As ComfyUI splits: a CUDA grid axis holds no more than 
 
 def handed_layout(limits: Limits, request: Request) -> str:
     return request.layout if request.layout in limits.layouts else limits.layouts[0]
+
+
+def bind(candidate: Candidate, like: Call, request: Request) -> Callable[[Call], Result]:
+    """`run_candidate` for calls with the shapes, strides and alignment of this one, less what they do not need."""
+    backend, variant = candidate
+    limits = backend.limits_on(like.device)
+    layout = handed_layout(limits, request)
+    views = [x.transpose(1, 2) if layout == "HND" else x for x in (like.q, like.k, like.v)]
+    is_small = like.batch <= LARGEST_BATCH and max(like.q.numel(), like.k.numel()) < OFFSET_LIMIT
+    is_readable = request.permute_fix == "auto" and all(_is_readable(x, limits) for x in views)
+    if not (is_small and is_readable and is_on_current_device(like.q)) or like.wants_lse:
+        return functools.partial(run_candidate, candidate, request=request)
+    shape = torch.Size((*like.q.shape[:3], like.v.shape[3]))
+    dense = (shape, _dense_strides(shape), 0, like.q.dtype)
+
+    def launch(call: Call) -> Result:
+        q, k, v = call.q, call.k, call.v
+        if layout == "HND":
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        out, _ = backend.run(Operands(q, k, v, layout), call, variant)
+        if layout == "HND":
+            out = out.transpose(1, 2)
+        if (out.shape, out.stride(), out.storage_offset(), out.dtype) == dense:
+            return out, None
+        return _as_promised(out, None, call)
+
+    return launch
 
 
 def run_candidate(candidate: Candidate, call: Call, request: Request) -> Result:
@@ -38,11 +66,13 @@ def run_candidate(candidate: Candidate, call: Call, request: Request) -> Result:
     q, k, v = _readable(q, limits, dense), _readable(k, limits, dense), _readable(v, limits, dense)
     with on_device_of(q):
         out, lse = candidate.backend.run(Operands(q, k, v, layout), call, candidate.variant)
-    if layout == "HND":
-        out = out.transpose(1, 2)
+    return _as_promised(out.transpose(1, 2) if layout == "HND" else out, lse, call)
+
+
+def _as_promised(out: Tensor, lse: Tensor | None, call: Call) -> Result:
     if out.shape != (*call.q.shape[:3], call.v.shape[3]) or (call.wants_lse and lse is None):
         raise RuntimeError(f"it returned shape {tuple(out.shape)} and {'no' if lse is None else 'an'} LSE")
-    return _dense(out if out.dtype == q.dtype else out.to(q.dtype)), None if lse is None else _dense(lse.float())
+    return _dense(out.to(call.q.dtype)), None if lse is None else _dense(lse.float())
 
 
 def run_in_head_groups(candidate: Candidate, call: Call, request: Request, groups: int) -> Result:
@@ -66,14 +96,18 @@ def _run_in_batch_halves(candidate: Candidate, call: Call, request: Request) -> 
 def _readable(x: Tensor, limits: Limits, always_dense: bool) -> Tensor:
     if always_dense:
         return _dense(x)
-    if limits.any_strides:
-        return x
-    reach = _reach_of_aligned_rows(x.shape, x.stride(), x.element_size())
-    if x.data_ptr() % 16 == 0 and reach < (math.inf if limits.offsets_64_bit else OFFSET_LIMIT):
+    if _is_readable(x, limits):
         return x
     if (strides := _without_idle_strides(x.shape, x.stride())) != x.stride():
         return _readable(x.as_strided(x.shape, strides), limits, always_dense)
     return _dense(x)
+
+
+def _is_readable(x: Tensor, limits: Limits) -> bool:
+    if limits.any_strides:
+        return True
+    reach = _reach_of_aligned_rows(x.shape, x.stride(), x.element_size())
+    return x.data_ptr() % 16 == 0 and reach < (math.inf if limits.offsets_64_bit else OFFSET_LIMIT)
 
 
 def _without_idle_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:

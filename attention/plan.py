@@ -15,7 +15,7 @@ import torch
 from ..runtime import storage
 from ..runtime.environment import describe_device
 from ..runtime.errors import as_fault, describe, is_gpu_fault
-from ..runtime.timing import time_undisturbed
+from ..runtime.timing import pace, time_undisturbed, was_busy
 from . import crashes
 from .backends.base import Candidate
 from .call import Call
@@ -23,7 +23,7 @@ from .handover import run_candidate
 from .report import Report
 from .request import Request
 
-FORMAT = 1
+FORMAT = 2
 NEAR_TIE = 1.015
 # Wan 1.3B at 480p just fits: 19 ms a call with SDPA on an H100. Fewer heads would leave a large GPU's last wave
 # half empty, and rank the kernels wrongly.
@@ -58,16 +58,20 @@ def milliseconds(
     }
     # A file for each entry: processes that share the folder never overwrite each other's measurements.
     path = storage.cache_folder() / "plans" / f"{storage.digest(key)}.json"
-    times = _in_memory.get(path) or _stored(path, key, candidates, admit)
+    times = _in_memory.get(path) or _stored(path, key, candidates, admit, call.device)
     if not times:
         times, complete = _measure(candidates, capped, request, admit, report)
         if complete:
             barred = [candidate.name for candidate in candidates if not admit(candidate)]
-            storage.write_json(path, {"key": key, "milliseconds": times, "barred": barred})
+            storage.write_json(path, {"key": key, "milliseconds": times, "barred": barred, "pace": pace(call.device)})
         else:
             _unfinished.setdefault(path, False)
     _in_memory[path] = times
     return {name: ms * call.operations / capped.operations for name, ms in times.items()}
+
+
+def has_unfinished() -> bool:
+    return bool(_unfinished)
 
 
 def drop_unfinished() -> bool:
@@ -85,7 +89,11 @@ def forget() -> None:
 
 
 def _stored(
-    path: Path, key: dict[str, Any], candidates: list[Candidate], admit: Callable[[Candidate], bool]
+    path: Path,
+    key: dict[str, Any],
+    candidates: list[Candidate],
+    admit: Callable[[Candidate], bool],
+    device: torch.device,
 ) -> dict[str, float]:
     entry = storage.read_json(path)
     times, barred = entry.get("milliseconds"), entry.get("barred")
@@ -95,7 +103,7 @@ def _stored(
     if any(candidate.name in barred and admit(candidate) for candidate in candidates):
         return {}
     sound = all(name in key["builds"] and isinstance(ms, float) and 0 < ms < math.inf for name, ms in times.items())
-    return times if sound else {}
+    return times if sound and not was_busy(entry.get("pace"), device) else {}
 
 
 def by_speed(candidates: list[Candidate], times: dict[str, float], call: Call) -> list[Candidate]:
@@ -138,7 +146,8 @@ def _measure(
     for candidate in filter(admit, candidates):
         run = functools.partial(run_candidate, candidate, call, request)
         try:
-            with crashes.watched(candidate.backend, call.device):  # A small trial can pass where real sizes crash.
+            # A small trial can pass where real sizes crash.
+            with crashes.watched(candidate.backend, call.device, (candidate.name, call_class(call, request))):
                 run()
                 if call.q.is_cuda:
                     torch.cuda.synchronize(call.device)
@@ -158,7 +167,8 @@ def _measure(
             raise
         times, complete = {}, False
         report.add_note(_not_timed("A kernel", error))
-    report.add_preparation(compiling=warmed - started, measuring=time.perf_counter() - warmed)
+    report.compiling_seconds += warmed - started
+    report.measuring_seconds += time.perf_counter() - warmed
     return times, complete
 
 

@@ -1,7 +1,8 @@
-"""Has the GPU itself redo a call that fails its checks, so that Python never waits for a verdict."""
+"""Has the GPU itself redo a call that fails its checks, so that Python never waits for the finding."""
 
 import functools
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from .kernels.reference import reference_attention, worst_head_error
 from .precision import Precision
 
 LARGEST_HEAD_DIM = 128  # A wider tile does not fit a GeForce card's shared memory.
+WORDS = 4  # In a row: the alarm, whether exact attention was not finite either, the error's bits, and padding.
 _passed_trial: dict[tuple[object, ...], bool] = {}
 
 
@@ -33,52 +35,35 @@ class _RedoKernel(Backend):
 REDO_KERNEL = _RedoKernel()
 
 
-class Verdict(NamedTuple):
+class Finding(NamedTuple):
     was_finite: bool
-    error: float | None  # None if no rows were compared.
-    beyond_repair: bool  # Exact attention was not finite either.
+    exact_was_not_finite: bool
+    error: float  # The worst so far.
 
 
-class Repairer:
-    """For one layer with one kernel. After a failure it redoes every call, so it is then replaced."""
+def findings(rows: Tensor) -> list[Finding]:
+    """Takes the ledger's rows on the host."""
+    errors = rows.view(torch.float32)[:, 2].tolist()
+    return [Finding(not row[0], bool(row[1]), error) for row, error in zip(rows.tolist(), errors, strict=True)]
 
-    def __init__(self, device: torch.device, bound: float) -> None:
-        self.bound = bound
-        self._words = torch.zeros(3, dtype=torch.int32, device=device)
-        self.alarm, self._beyond_repair, error_bits = self._words.split(1)
+
+class Row:
+    """One site's words in the ledger. After a failure the GPU redoes each of its calls, until they are cleared."""
+
+    def __init__(self, number: int, words: Tensor) -> None:
+        self.number, self.clear = number, words.zero_
+        self.alarm, self._exact_was_not_finite, error_bits, _ = words.split(1)
         self._error = error_bits.view(torch.float32)
-        self._on_host = torch.zeros(3, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
-        self._copied = torch.cuda.Event() if device.type == "cuda" else None
-        self._unread = self._compared = False
 
-    def set_error(self, error: Tensor) -> None:
-        self._error.copy_(error)
-        self._compared = True
+    def add_error(self, error: Tensor) -> None:
+        self._error.copy_(self._error.maximum(error))
 
-    def redo_if_failed(self, out: Tensor, call: Call) -> None:
-        """Queued behind whatever sets the alarm and the error."""
+    def redo_if_failed(self, out: Tensor, call: Call, bound: float, scan: bool) -> None:
+        """Queued behind the call. `scan` is for a kernel that does not set the alarm itself."""
         with on_device_of(out):
-            _kernel().redo_if_failed(call, out, self.alarm, self._error, self.bound, self._beyond_repair)
-            self._on_host.copy_(self._words, non_blocking=True)
-            if self._copied is not None:
-                self._copied.record()
-        self._unread = True
-
-    def unread_verdict(self) -> Verdict | None:
-        """By the layer's next call it is a model call old, so the GPU has work queued while this waits."""
-        if not self._unread:
-            return None
-        # A capture forbids waiting, and torch has waited for the GPU before it.
-        if self._copied is not None and not torch.cuda.is_current_stream_capturing():
-            self._copied.synchronize()
-        alarm, beyond_repair, _ = self._on_host.tolist()
-        error = self._on_host.view(torch.float32)[2].item() if self._compared else None
-        return Verdict(not alarm, error, bool(beyond_repair))
-
-    def take_verdict(self) -> Verdict | None:
-        verdict = self.unread_verdict()
-        self._unread = self._compared = False
-        return verdict
+            if scan:
+                _kernels().flag_non_finite(out, self.alarm)
+            _kernels().redo_if_failed(call, out, self.alarm, self._error, bound, self._exact_was_not_finite)
 
 
 def may_take(call: Call) -> bool:
@@ -91,13 +76,13 @@ def is_untried(call: Call) -> bool:
     return _trial_key(call) not in _passed_trial
 
 
-def new_repairer(call: Call, bound: float) -> Repairer | None:
+def new_row(call: Call, take_row: Callable[[torch.device], tuple[int, Tensor] | None]) -> Row | None:
     """For a call that it may take. The kernel is tried once in a process."""
     key = _trial_key(call)
     try:
         if key not in _passed_trial:
             _passed_trial[key] = _is_admitted(call)
-        return Repairer(call.device, bound) if _passed_trial[key] else None
+        return Row(*taken) if _passed_trial[key] and (taken := take_row(call.device)) else None
     except Exception as error:  # No Triton, one that cannot compile, or no pinned memory.
         give_up_after(error, call)
         return None
@@ -114,7 +99,7 @@ def _is_admitted(like: Call) -> bool:
     runs_triton = nvidia_generation(like.device) >= 80 or interpreted(like.device)
     if not runs_triton or crashes.earlier_crash(REDO_KERNEL, like.device):
         return False
-    with crashes.watched(REDO_KERNEL, like.device):
+    with crashes.watched(REDO_KERNEL, like.device, like.features):
         return _passes_trial(like)
 
 
@@ -123,22 +108,23 @@ def _trial_key(call: Call) -> tuple[object, ...]:
 
 
 def _passes_trial(like: Call) -> bool:
-    """It must leave a good result alone, redo one that is too far off, and tell of both."""
+    """It must leave a good result alone, redo one that is too far off or not finite, and tell of each."""
     call = admission.awkward_call(Candidate(NATIVE, "default"), like, *admission.AWKWARD_LENGTHS[0])
     exact, _ = reference_attention(call.q.cpu(), call.k.cpu(), call.v.cpu(), scale=call.scale)
     bound = Precision.exact.bound(call.q.dtype)
-    for error in (0.0, math.inf):
-        repairer, out = Repairer(call.device, bound), torch.zeros_like(call.q)
-        repairer.set_error(torch.tensor(error, device=call.device))
-        repairer.redo_if_failed(out, call)
-        right = worst_head_error(out.cpu(), exact) <= bound if error else not out.any()
-        if not right or repairer.take_verdict() != Verdict(True, error, False):
+    for error, value in ((0.0, 0.0), (math.inf, 0.0), (0.0, math.nan)):
+        words, out = torch.zeros(1, WORDS, dtype=torch.int32, device=call.device), torch.full_like(call.q, value)
+        row = Row(0, words[0])
+        row.add_error(torch.tensor(error, device=call.device))
+        row.redo_if_failed(out, call, bound, scan=True)
+        right = worst_head_error(out.cpu(), exact) <= bound if error or value else not out.any()
+        if not right or findings(words.cpu()) != [Finding(not value, False, error)]:
             return False
     return True
 
 
 @functools.cache
-def _kernel() -> ModuleType:
-    from .kernels import exact
+def _kernels() -> ModuleType:
+    from .kernels import redo
 
-    return exact
+    return redo

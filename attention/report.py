@@ -1,18 +1,22 @@
 """What happened in one run: as data, and as one short log entry."""
 
-import threading
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
-STOCK_ORDER = ("native/flash", "native/cudnn", "native/efficient", "native/default")  # ComfyUI takes the first.
+
+class Served(NamedTuple):
+    """A kernel, and the shape of call that it served."""
+
+    kernel: str
+    shape: str
+    passed_over: tuple[tuple[str, str], ...]  # Backends that did not take the call, with the reason.
+    ms: float | None  # By the plan.
+    stock_ms: float | None  # The same for the kernel that ComfyUI would use.
 
 
 class Report:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.calls: Counter[tuple[str, str]] = Counter()  # (kernel, shape)
-        self._milliseconds: dict[tuple[str, str], dict[str, float]] = {}  # The plan's times for the same keys.
-        self.passed_over: Counter[tuple[str, str]] = Counter()  # (backend, reason), before it ran.
+        self.served: Counter[Served] = Counter()
         self.redone: dict[tuple[str, str, str], list[str]] = {}  # (backend, fault, replacement): the layers.
         self.notes: list[str] = []
         self.checked_calls = 0
@@ -22,34 +26,45 @@ class Report:
         self.compiling_seconds = 0.0
         self.measuring_seconds = 0.0
 
-    def add_call(self, kernel: str, shape: str, passed_over: dict[str, str], milliseconds: dict[str, float]) -> None:
-        with self._lock:
-            self.calls[kernel, shape] += 1
-            self._milliseconds[kernel, shape] = milliseconds
-            if passed_over:
-                self.passed_over.update(passed_over.items())
+    @property
+    def calls(self) -> Counter[tuple[str, str]]:
+        """By kernel and shape."""
+        return sum((Counter({served[:2]: count}) for served, count in self.served.items()), Counter())
+
+    @property
+    def passed_over(self) -> Counter[tuple[str, str]]:
+        """Calls by backend and reason."""
+        return sum((Counter(dict.fromkeys(served.passed_over, n)) for served, n in self.served.items()), Counter())
 
     def add_check(self, rows: int, kept_error: float) -> None:
-        with self._lock:
-            self.checked_calls += 1
-            self.checked_rows += rows
-            self.worst_error = max(self.worst_error, kept_error)
+        self.checked_calls += 1
+        self.checked_rows += rows
+        self.worst_error = max(self.worst_error, kept_error)
 
     def add_redo(self, backend: str, fault: str, replacement: str, layer: str) -> None:
-        with self._lock:
-            layers = self.redone.setdefault((backend, fault, replacement), [])
-            if layer not in layers:
-                layers.append(layer)
-
-    def add_preparation(self, compiling: float, measuring: float = 0.0) -> None:
-        with self._lock:
-            self.compiling_seconds += compiling
-            self.measuring_seconds += measuring
+        if layer not in (layers := self.redone.setdefault((backend, fault, replacement), [])):
+            layers.append(layer)
 
     def add_note(self, note: str) -> None:
-        with self._lock:
-            if note not in self.notes:
-                self.notes.append(note)
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def add_preparation(self, other: "Report") -> None:
+        self.compiling_seconds += other.compiling_seconds
+        self.measuring_seconds += other.measuring_seconds
+        for note in other.notes:
+            self.add_note(note)
+
+    def add(self, other: "Report") -> None:
+        """That of another model or card in the same run."""
+        self.add_preparation(other)
+        self.served += other.served
+        self.checked_calls += other.checked_calls
+        self.checked_rows += other.checked_rows
+        self.worst_error = max(self.worst_error, other.worst_error)
+        for redo, layers in other.redone.items():
+            for layer in layers:
+                self.add_redo(*redo, layer)
 
     def calls_by_backend(self) -> dict[str, int]:
         totals: Counter[str] = Counter()
@@ -60,12 +75,10 @@ class Report:
     def speed_up(self) -> float | None:
         """Of attention alone, over the kernel that ComfyUI would use, by the plan's times. None if any is missing."""
         ours = stock = 0.0
-        for (kernel, shape), count in self.calls.items():
-            times = self._milliseconds[kernel, shape]
-            stock_ms = next((times[name] for name in STOCK_ORDER if name in times), None)
-            if stock_ms and kernel in times:
-                ours, stock = ours + count * times[kernel], stock + count * stock_ms
-            elif not kernel.startswith("native"):
+        for served, count in self.served.items():
+            if served.ms and served.stock_ms:
+                ours, stock = ours + count * served.ms, stock + count * served.stock_ms
+            elif not served.kernel.startswith("native"):
                 return None
         return stock / ours if ours else None
 

@@ -106,7 +106,7 @@ def _inductor() -> Answer:
         return importlib.import_module("torch._inductor").compile(graph, inputs)
 
     x = torch.linspace(-3, 3, 64, device=device)
-    with cache_in(cache_folder() / "c").in_use(), config.applied({**config.SAFE, **config.RAISING}):
+    with cache_in(cache_folder() / "c").in_use(), config.applied(config.SAFE):
         result = torch.compile(gated, backend=inductor)(x)
     if not graphs:
         return Answer("untried", "compiling is switched off, by TORCH_COMPILE_DISABLE or TORCHDYNAMO_DISABLE")

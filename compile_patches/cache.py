@@ -8,13 +8,16 @@ import json
 import os
 import pickle
 import shutil
+import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from .held import HeldGlobal
+from ..runtime.held import HeldGlobal
+from ..runtime.storage import report_unwritable
+from ..runtime.torch_private import private
 
 MOST_BYTES = 4 * 2**30
 INDUCTOR_VARIABLE, TRITON_VARIABLE = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
@@ -45,8 +48,13 @@ class CompileCache:
             self.folder.mkdir(parents=True, exist_ok=True)
             (self.folder / "used").touch()
             self._usable = True
-        except OSError:  # torch's own place in the temp folder will do.
+        except OSError as error:  # torch's own place in the temp folder will do.
             self._usable = False
+            report_unwritable(error)
+
+    def place(self) -> str:
+        """The folder that Inductor writes to now."""
+        return os.environ.get(INDUCTOR_VARIABLE) or private("default_cache_dir")()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -58,16 +66,14 @@ class CompileCache:
 
     def rebuild_after(self, error: BaseException) -> bool:
         """Empties the cache if the error may come from damage to it. True at most once."""
-        if self._rebuilt or not self._usable or set_by_user(INDUCTOR_VARIABLE) or not self._may_have_caused(error):
+        if self._rebuilt or not self._usable or set_by_user(INDUCTOR_VARIABLE) or not self.looks_damaged(error):
             return False
-        from torch._inductor import utils
-
         self._rebuilt = True
         shutil.rmtree(self.folder, ignore_errors=True)
-        (getattr(utils, "clear_caches", None) or getattr(utils, "clear_inductor_caches"))()  # noqa: B009
+        private("clear_caches")()
         return True
 
-    def _may_have_caused(self, error: BaseException | None) -> bool:
+    def looks_damaged(self, error: BaseException | None) -> bool:
         while error is not None:
             if isinstance(error, DAMAGE) or str(self.folder) in str(error):
                 return True
@@ -77,7 +83,7 @@ class CompileCache:
     def _trim(self, parent: Path) -> None:
         """Whole folders go, longest unused first and the current one last: their files refer to each other."""
         folders = [marker.parent for marker in sorted(parent.glob("*/used"), key=lambda path: path.stat().st_mtime)]
-        sizes = {folder: _size(folder) for folder in sorted(folders, key=self.folder.__eq__)}
+        sizes = {folder: _swept_size(folder) for folder in sorted(folders, key=self.folder.__eq__)}
         total = sum(sizes.values())
         for folder, size in sizes.items():
             if total > MOST_BYTES:
@@ -85,13 +91,26 @@ class CompileCache:
                 total -= size
 
 
-def _size(folder: Path) -> int:
+def _swept_size(folder: Path) -> int:
+    """Deletes the libraries that were cut short, as by a power cut. Loading one would end the process."""
     total = 0
     for directory, _, names in os.walk(folder):
-        for name in names:
+        for path in (Path(directory, name) for name in names):
             with contextlib.suppress(OSError):  # Another ComfyUI may be compiling into it.
-                total += os.path.getsize(os.path.join(directory, name))
+                if path.suffix == ".so" and not _is_whole_library(path):
+                    path.unlink()
+                total += path.stat().st_size
     return total
+
+
+def _is_whole_library(path: Path) -> bool:
+    """An ELF file ends in its table of sections. Other systems refuse a short library with an error."""
+    with path.open("rb") as file:
+        if not (header := file.read(64)).startswith(b"\x7fELF\x02") or len(header) < 64:
+            return sys.platform != "linux"
+        start, entry_size, entries = struct.unpack_from("<Q10xHH", header, 40)
+        file.seek(start + entry_size * max(entries - 1, 0))
+        return len(last := file.read(entry_size)) == entry_size and any(last)
 
 
 def set_by_user(name: str) -> bool:
@@ -102,9 +121,7 @@ def set_by_user(name: str) -> bool:
 
 @functools.cache  # Asked at the start of each step, while the GPU stands idle.
 def _is_torchs_default(folder: str) -> bool:
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    return Path(folder).is_relative_to(default_cache_dir())
+    return Path(folder).is_relative_to(private("default_cache_dir")())
 
 
 def _versions() -> str:

@@ -1,107 +1,60 @@
-"""Checks one graph against its own uncompiled operations, where the whole block cannot be run twice."""
+"""Checks a new graph against its own traced operations, at its first call.
 
+Both are dry runs: attention keeps no state, and a hidden layer is replaced by a formula. So nobody's Python runs twice
+and no weight is paged. The copies wait in the CPU's memory, so the check needs no more video memory than the block.
+"""
+
+import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from ..runtime.errors import is_out_of_memory
-from .comparison import mismatch, write_back
-from .generator_states import GeneratorStates
-from .paging import MOST_COMPARISONS, were_paged
+from ..runtime.current import current, one_off, with_current
+from ..runtime.errors import is_gpu_fault
+from ..runtime.saved_inputs import SavedInputs
+from ..runtime.tensors import are_equal, distance, on_host
 
 Graph = Callable[..., Any]
+# Rounding stays under 1%; the known miscompilations are at 100%.
+TOLERANCE = 0.03
 UNWRITTEN = (torch.empty, torch.empty_like, torch.empty_strided, "new_empty", "new_empty_strided")
 
 
-class Caller(Protocol):
-    """The block call that runs a graph."""
+class CheckedGraph:
+    """Until it has passed, a graph is checked at each call, and its traced operations serve."""
 
-    @property
-    def unchecked(self) -> list["NewGraph"]: ...
-
-    def compares_whole_block(self) -> bool: ...
-
-    def stamps(self) -> list[object]: ...
-
-    def rehearsal(self) -> AbstractContextManager[object]: ...
-
-    def retry(self) -> AbstractContextManager[object]: ...
-
-    def failed_check(self, difference: str) -> None: ...
-
-    def ran_out_of_memory(self) -> None: ...
-
-    def gives_up_after(self, error: Exception) -> bool: ...
-
-
-class NewGraph:
-    """Unchecked until a block that ran it is compared: a cancel can come between compiling and comparing."""
-
-    def __init__(self, compiled: Graph, traced: Graph, current_caller: Callable[[], Caller]) -> None:
-        self._compiled, self._current_caller = compiled, current_caller
-        self._checking_itself = checked_once(compiled, traced, current_caller)
-        self.checked = False
+    def __init__(self, compiled: Graph, traced: Graph) -> None:
+        self._compiled, self._traced = compiled, traced
+        self._chosen: Graph | None = None
 
     def run(self, *inputs: Any) -> Any:
-        if self.checked:
-            return self._compiled(*inputs)
-        caller = self._current_caller()
-        caller.unchecked.append(self)
-        return (self._compiled if caller.compares_whole_block() else self._checking_itself)(*inputs)
+        if self._chosen is None:
+            with one_off(), with_current(dry_run=True):
+                self._check(inputs)
+        return (self._chosen or self._traced)(*inputs)
 
-
-def checked_once(compiled: Graph, traced: Graph, current_caller: Callable[[], Caller]) -> Graph:
-    """Dynamo writes Python state outside the graph, so a patch that keeps some sees a single call."""
-    chosen: Graph | None = None
-
-    def run(*inputs: Any) -> Any:
-        return check(inputs, MOST_COMPARISONS) if chosen is None else chosen(*inputs)
-
-    def check(inputs: tuple[Any, ...], comparisons_left: int) -> Any:
-        nonlocal chosen
-        caller, before, generators = current_caller(), inputs, GeneratorStates(inputs)
-        stamps, comparing, repeating, retrying = caller.stamps(), caller.rehearsal(), caller.rehearsal(), caller.retry()
-        outputs = difference = None
+    def _check(self, inputs: tuple[Any, ...]) -> None:
+        """What a graph writes to its inputs is a result too, and may be its only one."""
+        saved = SavedInputs(inputs, on_host=True)
         try:
-            before = _copies(inputs)
-            try:
-                outputs = compiled(*inputs)
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                # The patch may have run before this graph, so the call is finished here and not begun again.
-                generators.restore()
-                write_back(inputs, before)
-                outputs = traced(*inputs)  # An error of the model's own comes again.
-                chosen = traced if caller.gives_up_after(error) else None
-                return outputs
-            if not generators.restore():  # Inductor draws other random numbers than eager code would.
-                with comparing:
-                    difference = _difference_from(traced, before, inputs, outputs)
-                if difference is None:
-                    chosen = compiled
-                    return outputs
-        except Exception as error:
-            if not is_out_of_memory(error):
+            expected = on_host(self._traced(*inputs))
+            expected += [copy if are_equal(x, copy) else x.to("cpu", copy=True) for x, copy in saved.tensors]
+            if saved.drew_random_numbers():  # Inductor would draw others.
+                self._chosen = self._traced
+                return
+            saved.restore()
+            off = distance([self._compiled(*inputs), [x for x, _ in saved.tensors]], expected)
+            if off <= TOLERANCE:
+                self._chosen = self._compiled
+            else:
+                current.block_call.failed_check(f"is {off:.0%} off" if off < math.inf else "holds NaN or infinity")
+        except Exception as error:  # An error of the model's own comes again from the traced operations.
+            if is_gpu_fault(error):
                 raise
-            generators.restore()
-            caller.ran_out_of_memory()
-            repeating = retrying
-        del outputs
-        write_back(inputs, before)
-        del before
-        with repeating:
-            if difference and comparisons_left > 1 and were_paged(stamps, caller.stamps()):
-                return check(inputs, comparisons_left - 1)
-            if difference:
-                caller.failed_check(difference)
-            chosen = traced
-            return traced(*inputs)
-
-    return run
+            current.block_call.could_not_check(error)
+        finally:
+            saved.restore()
 
 
 def zero_new_buffers(module: torch.fx.GraphModule) -> None:
@@ -112,25 +65,3 @@ def zero_new_buffers(module: torch.fx.GraphModule) -> None:
             with graph.inserting_after(buffer):
                 graph.call_method("zero_", (buffer,))
         module.recompile()
-
-
-def _difference_from(traced: Graph, before: tuple[Any, ...], after: tuple[Any, ...], outputs: Any) -> str | None:
-    """What a graph writes to its inputs is a result too, and may be its only one."""
-    copies = _copies(before)
-    expected = traced(*copies)
-    copied = [at for at, copy in enumerate(copies) if copy is not before[at]]
-    written = [at for at in copied if not torch.equal(copies[at], before[at])]
-    # Copies share no memory, so a view of a written input would look like a stray write.
-    rightly_changed = {_memory_of(after[at]) for at in written}
-    written += [
-        at for at in copied if not torch.equal(after[at], before[at]) and _memory_of(after[at]) not in rightly_changed
-    ]
-    return mismatch([outputs, [after[at] for at in written]], [expected, [copies[at] for at in written]])
-
-
-def _memory_of(x: Tensor) -> int:
-    return x.untyped_storage().data_ptr() if type(x) is Tensor else id(x)  # A subclass may have no storage.
-
-
-def _copies(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(x.clone() if isinstance(x, Tensor) and not isinstance(x, nn.Parameter) else x for x in inputs)

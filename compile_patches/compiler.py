@@ -2,116 +2,234 @@
 
 import contextlib
 import functools
-import hashlib
+import time
+import types
+import weakref
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from . import config
-from .block_call import Arguments, BlockCall, Observer
+from ..runtime import torch_private
+from ..runtime.current import current, one_off
+from ..runtime.errors import is_gpu_fault, is_out_of_memory
+from ..runtime.forwards import Forward, wrapped_forwards
+from ..runtime.tensors import tensors_in
+from . import config, failures, graphs
 from .blocks import find_blocks, is_linear
-from .forwards import Forward, SwappedForwards
+from .cache import CompileCache
+from .checked_graph import CheckedGraph, Graph, zero_new_buffers
 from .graphs import BlockKind, CompileOptions
 from .opaque_layers import HiddenLayers
-from .paging import Stamps, no_stamps
 
-# For the whole process, so that editing a node or loading the model again keeps the graphs.
-_kinds: dict[tuple[object, ...], BlockKind] = {}
-# A hidden layer has no backward pass, and a compiled one would go unchecked.
-TRAINING = "it is being trained; no action is needed"
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+MOST_COMPILES = 32  # Of one kind of block, for one model.
 
 
-class Host(Observer):
+@dataclass
+class CompileReport:
+    graphs: int = 0  # New in this run.
+    seconds: float = 0.0
+    compiled_calls: int = 0
+    eager_calls: int = 0
+    reasons: list[str] = field(default_factory=list)  # One for each time that a kind was compiled.
+    fallbacks: dict[str, str] = field(default_factory=dict)  # Kind to cause and cure.
+    check_failed: bool = False
+
+    def add(self, other: "CompileReport") -> None:
+        """That of another model or card in the same run."""
+        for name in ("graphs", "seconds", "compiled_calls", "eager_calls", "reasons"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.fallbacks |= other.fallbacks
+
+
+class Host:
+    """What a program that runs the model can hook into."""
+
+    def __init__(self, cache: CompileCache, patches: tuple[str, ...] = ()) -> None:
+        self.cache, self.report = cache, CompileReport()
+        self.patches = patches  # Names other people's code inside the model.
+
     def manages(self, layer: nn.Module) -> bool:
         """Must this layer's weights be fetched, patched or converted at each call?"""
         return False
-
-    def stamps_of(self, layers: list[nn.Module]) -> Stamps:
-        """For those of a block's hidden layers whose answer changes when they are paged in."""
-        return no_stamps
 
     def forward_of(self, layer: nn.Module) -> Forward:
         """What a graph calls for a layer that is hidden from it. Only ever with one tensor."""
         return layer.forward
 
-    def objection(self, block: nn.Module, kwargs: dict[str, Any]) -> str | None:
-        """Why this call of the block must run uncompiled."""
-        return None
-
-    def patches(self, block: nn.Module) -> bool:
-        """Does a call of the block run code that is not the model's own?"""
-        return False
-
-    def simplify(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        """Equivalent arguments that differ less from block to block."""
+    def prepared(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | str:
+        """Equivalent arguments that differ less from block to block, or why this call must run uncompiled."""
         return args, kwargs
+
+    def compiling(self, what: str) -> None:
+        """May raise a BaseException to cancel."""
+
+
+@dataclass
+class History:
+    """Of one kind of block, in one model with one set of patches. It lasts as long as the model."""
+
+    compiles: int = 0
+    failure: str | None = None
+
+
+_histories: weakref.WeakKeyDictionary[nn.Module, defaultdict[object, History]] = weakref.WeakKeyDictionary()
+
+
+class KindInRun:
+    """Calls the blocks of one kind, and moves them down to their own code when compiling fails them."""
+
+    def __init__(self, kind: BlockKind, title: str, history: History, host: Host) -> None:
+        self._kind, self._title, self._history, self._host = kind, title, history, host
+        self._fallback = self._history.failure  # Why it runs uncompiled, for the rest of the run.
+        self._arguments: Arguments | None = None  # Of the running call.
+        self._is_first_call, self._is_compiling = True, False
+
+    def call(self, block: nn.Module, hidden: HiddenLayers, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # Another compile node is tracing the whole model.
+            return forward(*args, **kwargs)
+        arguments = self._fallback or self._host.prepared(block, args, kwargs)
+        if isinstance(arguments, str):
+            self._count_uncompiled(arguments)
+            return forward(*args, **kwargs)
+        # Older torch guards a bound method by its identity, and would compile for each block and call.
+        function = (forward.__func__, (forward.__self__,)) if type(forward) is types.MethodType else (forward, ())
+        begun: list[bool] = []
+        outer, started = current.block_call, time.perf_counter()
+        current.block_call, self._arguments = self, arguments
+        try:
+            with hidden:
+                output = self._kind.compiled(begun, *function, *arguments[0], **arguments[1])
+        except torch_private.private("DynamoError") as error:
+            self._give_up(failures.cause_and_cure(error, self._host.cache), lasting=True)
+            if begun:  # The block may have added to its inputs, so only the supervisor can begin again.
+                raise
+        finally:
+            if self._is_compiling or self._is_first_call:
+                self._note_call(started)
+            current.block_call, self._arguments = outer, None
+        if self._fallback is None:
+            self._host.report.compiled_calls += 1
+            return output
+        self._count_uncompiled(self._fallback)
+        return output if begun else forward(*args, **kwargs)
+
+    def compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Graph:
+        """Dynamo's backend. If Inductor fails, the traced operations finish the call where it stands."""
+        host = self._host
+        if not self._is_compiling:
+            self._is_compiling = True
+            host.report.reasons.append(self._reason())
+            host.compiling(f"{self._title} ({host.report.reasons[-1]})")
+        if host.patches:
+            zero_new_buffers(graph)
+        while True:
+            try:
+                with one_off():
+                    compiled = torch_private.private("lookup_backend")("inductor")(graph, inputs)
+                host.report.graphs += 1
+                return CheckedGraph(compiled, graph.forward).run
+            except Exception as error:
+                if failures.is_request_to_dynamo(error) or is_gpu_fault(error):
+                    raise
+                if not host.cache.rebuild_after(error):
+                    graphs.discard(self._kind)
+                    self._give_up(failures.cause_and_cure(error, host.cache), lasting=not is_out_of_memory(error))
+                    return graph.forward
+
+    def failed_check(self, difference: str) -> None:
+        self._host.report.check_failed = True
+        self._give_up(f"its compiled result {difference}; a newer torch may cure that")
+
+    def could_not_check(self, error: Exception) -> None:
+        if self._host.cache.rebuild_after(error):
+            graphs.discard(self._kind)
+            self._give_up("its compiled code was damaged, and is compiled anew in the next run; no action is needed")
+        else:
+            self._give_up(failures.cause_and_cure(error, self._host.cache, "its compiled form failed"))
+
+    def _give_up(self, cause: str, lasting: bool = False) -> None:
+        self._fallback = self._host.report.fallbacks[self._kind.name] = cause
+        if lasting:
+            self._history.failure = cause
+
+    def _count_uncompiled(self, cause: str) -> None:
+        self._host.report.eager_calls += 1
+        self._host.report.fallbacks.setdefault(self._kind.name, cause)
+
+    def _note_call(self, started: float) -> None:
+        self._kind.shapes_seen.add(self._shapes())
+        if self._is_compiling:
+            self._host.report.seconds += time.perf_counter() - started
+            self._history.compiles += 1
+            if self._history.compiles > MOST_COMPILES:
+                self._give_up(failures.AT_THE_LIMIT, lasting=True)
+        self._is_first_call = self._is_compiling = False
+
+    def _shapes(self) -> tuple[torch.Size, ...]:
+        args, kwargs = self._arguments or ((), {})
+        return tuple(x.shape for x in tensors_in([args, list(kwargs.values())]))
+
+    def _reason(self) -> str:
+        shapes, seen = self._shapes(), self._kind.shapes_seen
+        if not seen:
+            return "first use"
+        if shapes in seen:
+            return "the workflow's patches or the loaded weights changed"
+        if all(each[0][:1] != shapes[0][:1] for each in seen if each and shapes):
+            return "new batch size"
+        return "new resolution or prompt length"
 
 
 class CompiledModel:
     """One model for one run, since what is loaded and patched changes between runs."""
 
     def __init__(self, model: nn.Module, options: CompileOptions, host: Host) -> None:
-        self._options, self._host = options, host
-        self._called: set[BlockKind | nn.Module] = set()
-        self._stamps: dict[nn.Module, Stamps] = {}
-        self.kinds: list[BlockKind] = []
+        self._model, self._options, self._host = model, options, host
         blocks = (find_blocks(model) if options.scope == "blocks" else []) or [model]
-        layers = [[m for m in block.modules() if getattr(m, "weight", None) is not None] for block in blocks]
-        # All layers of a sort or none, so that graphs do not depend on which weights happen to be loaded.
-        hidden_sorts = {_sort(layer) for in_block in layers for layer in in_block if host.manages(layer)}
-        self.hides_layers = bool(hidden_sorts)
-        forwards: list[tuple[nn.Module, Forward]] = []
-        for block, in_block in zip(blocks, layers, strict=True):
-            hidden = [layer for layer in in_block if _sort(layer) in hidden_sorts and layer is not block]
-            kind = _kind_of(block, in_block, options)
-            if kind not in self.kinds:
-                self.kinds.append(kind)
-            self._stamps[block] = host.stamps_of(hidden)
-            call = functools.partial(self._call, kind, block, block.forward, HiddenLayers(hidden, host.forward_of))
-            forwards.append((block, call))
-        self._forwards = SwappedForwards(forwards)
+        blocks = [block for block in blocks if not any(map(torch_private.is_compiled, (model, block)))]
+        layers = {block: [m for m in block.modules() if getattr(m, "weight", None) is not None] for block in blocks}
+        # All layers of a family or none, so that graphs do not depend on which weights happen to be loaded.
+        managed = {_family(layer) for in_block in layers.values() for layer in in_block if host.manages(layer)}
+        self.hides_layers = bool(managed)
+        self._blocks: dict[tuple[type, object], list[tuple[nn.Module, HiddenLayers]]] = {}
+        for block, in_block in layers.items():
+            hidden = [layer for layer in in_block if _family(layer) in managed and layer is not block]
+            widths = tuple((layer.in_features, layer.out_features) for layer in in_block if is_linear(layer))
+            self._blocks.setdefault((type(block), widths), []).append((block, HiddenLayers(hidden, host.forward_of)))
+        self._classes = {kind: graphs.classes_in(block for block, _ in each) for kind, each in self._blocks.items()}
+        self._all_classes = set().union(*self._classes.values())
+        self._code: list[int] | None = None
+        self._calls: dict[nn.Module, Forward] = {}
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
+        # At each model call, since a pack may patch a class for some steps only.
+        if (code := list(map(id, graphs.unguarded_code(self._all_classes)))) != self._code:
+            self._code = code
+            self._bind()
         settings = {**config.SAFE, **config.MODES[self._options.mode]}
-        with self._forwards.in_place(), config.applied(settings), self._host.cache.in_use():
+        with wrapped_forwards(self._calls), config.applied(settings), self._host.cache.in_use():
             yield
 
-    def _call(
-        self, kind: BlockKind, block: nn.Module, forward: Forward, hidden: HiddenLayers, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # Another compile node is tracing the whole model.
-            return forward(*args, **kwargs)
-        if objection := TRAINING if torch.is_grad_enabled() else self._host.objection(block, kwargs):
-            self._host.count_uncompiled(kind.name, objection)
-            return forward(*args, **kwargs)
-        patched = self._host.patches(block)
-        caller = block if patched else kind  # A patch may treat each block differently.
-        first_of_run = caller not in self._called
-        self._called.add(caller)
-        call = BlockCall(
-            forward, args, kwargs, patched, self._stamps[block], functools.partial(self._host.simplify, block)
-        )
-        with hidden.from_the_compiler():
-            return kind.call(call, first_of_run, self._host)
+    def _bind(self) -> None:
+        histories = _histories.setdefault(self._model, defaultdict(History))
+        for number, ((cls, widths), blocks) in enumerate(self._blocks.items(), 1):
+            kind = graphs.kind_of(cls, widths, self._classes[cls, widths], self._options)
+            title = f"{number} of {len(self._blocks)}, {cls.__name__}"
+            caller = KindInRun(kind, title, histories[kind.key, self._host.patches], self._host)
+            self._calls.update({block: functools.partial(caller.call, block, hidden) for block, hidden in blocks})
 
 
-def _sort(layer: nn.Module) -> object:
+def _family(layer: nn.Module) -> object:
     return "linear" if is_linear(layer) else type(layer)
 
 
-def _kind_of(block: nn.Module, layers: list[nn.Module], options: CompileOptions) -> BlockKind:
-    widths = tuple((layer.in_features, layer.out_features) for layer in layers if is_linear(layer))
-    key = (type(block), widths, options)
-    if key not in _kinds:
-        name = type(block).__name__
-        _kinds[key] = BlockKind(name, f"{name}_{hashlib.sha256(repr(key).encode()).hexdigest()[:8]}", options)
-    return _kinds[key]
-
-
 def forget() -> None:
-    """Drops every graph and fallback, as a restart would."""
-    _kinds.clear()
-    torch.compiler.reset()
+    """Drops every graph and failure, as a restart would."""
+    _histories.clear()
+    graphs.forget()

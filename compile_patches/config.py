@@ -8,11 +8,12 @@ import functools
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from .held import HeldGlobal, held_attribute
+from ..runtime import torch_private
+from ..runtime.held import HeldGlobal, held_attribute
 
 DYNAMO, INDUCTOR = "torch._dynamo.config", "torch._inductor.config"
 Settings = Mapping[tuple[str, str], Any]
@@ -20,8 +21,19 @@ Settings = Mapping[tuple[str, str], Any]
 # Inductor otherwise keeps an fp16 sum in fp32, where a model's own `nan_to_num` finds nothing to repair,
 # and the store then makes it infinite.
 EMULATION: Settings = {(INDUCTOR, "emulate_precision_casts"): True}
-SAFE: Settings = {
+# Without any of these a graph could be wrong, so nothing is compiled.
+ESSENTIAL: Settings = {
     **EMULATION,
+    # Otherwise a hook that another node puts on one block's layer is ignored.
+    (DYNAMO, "skip_nnmodule_hook_guards"): False,
+    # We count recompiles ourselves. At its own limit Dynamo would serve that code from any node's graphs from then on,
+    # and those may lack guards.
+    (DYNAMO, "recompile_limit"): 10**6,
+    (DYNAMO, "accumulated_recompile_limit"): 10**6,
+    (DYNAMO, "suppress_errors"): False,  # We fall back ourselves, so that the user is told.
+}
+SAFE: Settings = {
+    **ESSENTIAL,
     # Both choose by timing, so the bits could differ after a restart. Padding also fails on some fp16 models.
     (INDUCTOR, "shape_padding"): False,
     (INDUCTOR, "deterministic"): True,
@@ -33,22 +45,8 @@ SAFE: Settings = {
     },
     # Otherwise two sizes that happen to be equal are taken for one, and part again at the cost of a graph.
     ("torch.fx.experimental._config", "use_duck_shape"): False,
-    # Otherwise a hook that another node puts on one block's layer is ignored.
-    (DYNAMO, "skip_nnmodule_hook_guards"): False,
-    (DYNAMO, "recompile_limit"): 32,
-    (DYNAMO, "accumulated_recompile_limit"): 512,
     # On Windows that launcher reads a 64-bit stream handle as 32 bits.
     **({(INDUCTOR, "use_static_cuda_launcher"): False} if sys.platform == "win32" else {}),
-}
-# We fall back ourselves, so that the user is told. Only around our own graphs: another compile node would crash.
-RAISING: Settings = {(DYNAMO, "fail_on_recompile_limit_hit"): True, (DYNAMO, "suppress_errors"): False}
-# For a call that cannot be begun again: Dynamo runs uncompiled what it cannot trace, and only logs that. It must not
-# reach a limit so, since it would from then on serve that code from any node's graphs, which may lack guards.
-FINISHING: Settings = {
-    (DYNAMO, "fail_on_recompile_limit_hit"): False,
-    (DYNAMO, "suppress_errors"): True,
-    (DYNAMO, "recompile_limit"): 10**6,
-    (DYNAMO, "accumulated_recompile_limit"): 10**6,
 }
 MODES: Mapping[str, Settings] = {
     "default": {},
@@ -70,30 +68,34 @@ def mode_refusal(mode: str) -> str | None:
     return None if mode in MODES else f"Unknown mode {mode!r}. Use one of: {', '.join(MODES)}."
 
 
-def can_emulate_casts() -> bool:
-    return all(hasattr(importlib.import_module(module), name) for module, name in EMULATION)
+def missing(settings: Settings) -> list[str]:
+    """Those that this torch lacks."""
+    return [f"{module}.{name}" for module, name in settings if _owner(module, name) is None]
+
+
+def require_compiler() -> None:
+    """Raises if this torch lacks a name or a setting that compiling safely needs."""
+    for name in torch_private.NAMES.keys() - {"cache_entries"}:
+        torch_private.private(name)
+    if lacking := missing(ESSENTIAL):
+        raise torch_private.MovedError(lacking[0])
 
 
 @contextlib.contextmanager
 def applied(settings: Settings) -> Iterator[None]:
     """Settings that this torch lacks are left out."""
-    undo: list[Callable[[], object]] = []  # An ExitStack would double the cost, which each block call pays.
-    try:
+    with contextlib.ExitStack() as stack:
         for key, value in settings.items():
             if (config := _owner(*key)) is None:
                 continue
             name = key[1]
             if _config_is_per_thread():
-                undo.append(functools.partial(setattr, config, name, getattr(config, name)))
+                stack.callback(setattr, config, name, getattr(config, name))
                 setattr(config, name, value)
             else:
                 held = _held_settings.get(key) or _held_settings.setdefault(key, held_attribute(config, name))
-                held.hold(value)
-                undo.append(functools.partial(held.release, value))
+                stack.enter_context(held.held_at(value))
         yield
-    finally:
-        for step in reversed(undo):
-            step()
 
 
 _held_settings: dict[tuple[str, str], HeldGlobal[object]] = {}
@@ -101,18 +103,20 @@ _held_settings: dict[tuple[str, str], HeldGlobal[object]] = {}
 
 @functools.cache
 def _owner(module: str, name: str) -> ModuleType | None:
-    config = importlib.import_module(module)
+    try:
+        config = importlib.import_module(module)
+    except ImportError:
+        return None
     return config if hasattr(config, name) else None
 
 
 @functools.cache
 def _config_is_per_thread() -> bool:
-    """Asked by trying, on a setting that only names a log file."""
+    """Asked by trying, with a change that can do no harm."""
     config: Any = importlib.import_module(DYNAMO)
-    before, marker = config.log_file_name, "sagepatch-probe"
-    prober = threading.Thread(target=setattr, args=(config, "log_file_name", marker))
+    before = config.verbose
+    prober = threading.Thread(target=setattr, args=(config, "verbose", not before))
     prober.start()
     prober.join()
-    per_thread = config.log_file_name != marker
-    config.log_file_name = before
+    per_thread, config.verbose = config.verbose == before, before
     return per_thread

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from .held import HeldGlobal
+from ..runtime.held import HeldGlobal
 
 _FLAG = "allow_fp16_accumulation"
 _accumulation = HeldGlobal[bool](

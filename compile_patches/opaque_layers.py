@@ -4,40 +4,44 @@ Weight paging, LoRA patching and dequantisation then happen outside the graph, e
 The graph names a layer only by its place in the block, so all blocks of a kind share it, with no graph break.
 """
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..runtime.current import current
+from ..runtime.forwards import Forward, put_back
 from .blocks import is_linear
-from .forwards import Forward, SwappedForwards
 
 NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
 
 
-class _PerThread(threading.local):
-    forwards: Sequence[Forward] = ()
-
-
-_running = _PerThread()
-
-
 def _run_layer(x: Tensor, place: int, width: int) -> Tensor:
-    out = _running.forwards[place](x)
+    if current.dry_run:
+        return _without_weights(x, place, width)
+    out = current.hidden_layers[place](x)
     if out.dtype != x.dtype or out.shape != (*x.shape[:-1], width):
         raise TypeError(f"a layer turned {x.dtype} {tuple(x.shape)} into {out.dtype} {tuple(out.shape)}")
     # The compiler reuses both buffers, so they must be two.
-    shared = torch._C._is_alias_of(out, x)  # type: ignore[attr-defined]
+    shared = out.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
     return out.clone(memory_format=torch.contiguous_format) if shared else out.contiguous()
+
+
+def _without_weights(x: Tensor, place: int, width: int) -> Tensor:
+    """What a layer gives in a dry run: bounded, different for each layer, and dependent on every channel."""
+    out = x.new_zeros((*x.shape[:-1], width))
+    for source in x.split(width, -1):
+        for target in out.split(source.shape[-1], -1):
+            target += source[..., : target.shape[-1]]
+    return out.mul_(1 / (1 + place % 5)).tanh_()
 
 
 _opaque_layer = torch.library.custom_op("sagepatch::opaque_layer", _run_layer, mutates_args=())
 # Past `custom_op`'s four wrappers, which would cost Flux's 300 layers a twentieth of a step on a slow CPU.
+_library = torch.library.Library("sagepatch", "IMPL")
 for _device_key in ("CPU", "CUDA"):
-    _opaque_layer._lib.impl("opaque_layer", _run_layer, _device_key)
+    _library.impl("opaque_layer", _run_layer, _device_key)
 
 
 @_opaque_layer.register_fake
@@ -66,13 +70,15 @@ class HiddenLayers:
 
     def __init__(self, layers: Sequence[nn.Module], forward_of: Callable[[nn.Module], Forward]) -> None:
         self._forwards = [forward_of(layer) for layer in layers]
-        self._stand_ins = SwappedForwards((layer, _stand_in(layer, place)) for place, layer in enumerate(layers))
+        self._stand_ins = [(vars(layer), _stand_in(layer, place)) for place, layer in enumerate(layers)]
 
-    @contextlib.contextmanager
-    def from_the_compiler(self) -> Iterator[None]:
-        previous, _running.forwards = _running.forwards, self._forwards
-        try:
-            with self._stand_ins.in_place():
-                yield
-        finally:
-            _running.forwards = previous
+    def __enter__(self) -> None:
+        self._outer, current.hidden_layers = current.hidden_layers, self._forwards
+        self._earlier = []
+        for attributes, stand_in in self._stand_ins:
+            self._earlier.append((attributes, attributes.get("forward")))
+            attributes["forward"] = stand_in
+
+    def __exit__(self, *_: object) -> None:
+        put_back(self._earlier)
+        current.hidden_layers, self._outer = self._outer, ()

@@ -6,8 +6,9 @@ from comfy_api.latest import io
 from ..attention.backends import BACKENDS
 from ..attention.precision import Precision
 from ..attention.request import LAYOUTS, PERMUTE_FIXES, Request
-from .host.attention_scope import patch_attention
+from .host.attention_part import checked_settings
 from .host.packs import kjnodes
+from .host.scope import patched
 
 
 class SagePatchAttention(io.ComfyNode):
@@ -104,4 +105,5 @@ class SagePatchAttention(io.ComfyNode):
             return io.NodeOutput(model)
         request = Request(**kjnodes.translated(backend=backend, precision=precision))
         request = request._replace(layout=layout, permute_fix=permute_fix)
-        return io.NodeOutput(patch_attention(model, request, start_percent, end_percent, exact_blocks))
+        settings = checked_settings(model, request, start_percent, end_percent, exact_blocks)
+        return io.NodeOutput(patched(model, attention=settings))

@@ -6,8 +6,9 @@ from comfy_api.latest import io
 from ..compile_patches import warm_up
 from ..compile_patches.config import MODES, mode_refusal
 from ..compile_patches.graphs import CompileOptions
-from .host.compile_scope import ACCUMULATION_CHOICES, SCOPES, SHAPES, patch_compile
+from .host.compile_part import ACCUMULATION_CHOICES, SCOPES, SHAPES, checked_settings
 from .host.packs import kjnodes
+from .host.scope import patched
 
 
 class SagePatchCompile(io.ComfyNode):
@@ -91,4 +92,4 @@ class SagePatchCompile(io.ComfyNode):
         fullgraph: bool = False,
     ) -> io.NodeOutput:
         options = CompileOptions(**kjnodes.compile_choices(scope, shapes, mode), fullgraph=fullgraph)
-        return io.NodeOutput(patch_compile(model, options, fp16_accumulation))
+        return io.NodeOutput(patched(model, compile=checked_settings(options, fp16_accumulation)))

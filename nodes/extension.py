@@ -1,22 +1,38 @@
-"""What ComfyUI loads."""
+"""What ComfyUI loads. Each node and feature loads by itself, so a module that ComfyUI has renamed costs only one."""
+
+import importlib
 
 from comfy_api.latest import ComfyExtension, io
 
-from .attention_patch import SagePatchAttention
-from .compare import SagePatchCompare
-from .compile_model import SagePatchCompile
-from .fp16_guard import SagePatchFP16Guard
-from .host.editor import connection
-from .host.flag import launch_flag
-from .host.packs import raylight
-from .raylight_patch import SagePatchRaylight
+from .host.editor import notices
+
+NODES = {
+    "attention_patch": "SagePatchAttention",
+    "compile_model": "SagePatchCompile",
+    "fp16_guard": "SagePatchFP16Guard",
+    "compare": "SagePatchCompare",
+}
 
 
 class SagePatchExtension(ComfyExtension):
     async def on_load(self) -> None:
-        launch_flag.take_over()
-        connection.connect()
+        with notices.optional("taking over --use-sage-attention"):
+            from .host.flag import launch_flag
+
+            launch_flag.take_over()
+        with notices.optional("the status on the nodes"):
+            from .host.editor import connection
+
+            connection.connect()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        with_raylight = [SagePatchRaylight] if raylight.is_installed() else []
-        return [SagePatchAttention, SagePatchCompile, SagePatchFP16Guard, SagePatchCompare, *with_raylight]
+        nodes = []
+        for module, name in NODES.items():
+            with notices.optional(f"the node {name}"):
+                nodes.append(getattr(importlib.import_module(f"{__package__}.{module}"), name))
+        with notices.optional("the node for Raylight"):
+            from .host.packs import raylight
+            from .raylight_patch import SagePatchRaylight
+
+            nodes += [SagePatchRaylight] * raylight.is_installed()
+        return nodes

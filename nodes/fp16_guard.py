@@ -3,7 +3,9 @@
 from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
-from .host.guard_scope import ACTIONS, patch_guard
+from ..attention.request import check_choice
+from .host.guard import ACTIONS
+from .host.scope import patched
 
 
 class SagePatchFP16Guard(io.ComfyNode):
@@ -29,4 +31,5 @@ class SagePatchFP16Guard(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: ModelPatcher, action: str = "disable") -> io.NodeOutput:
-        return io.NodeOutput(patch_guard(model, action))
+        check_choice("action", action, ACTIONS)
+        return io.NodeOutput(patched(model, guard=action))

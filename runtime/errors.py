@@ -13,8 +13,8 @@ class BackendUnavailableError(RuntimeError):
     """The backend that was asked for by name cannot run on this machine."""
 
 
-class NonFiniteError(RuntimeError):
-    """Sampling has met NaN or infinity that no other backend can repair."""
+class FailedCheck(Exception):
+    """A result is not fit for use. The message follows the name of whatever made it, as in "gave NaN"."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -28,10 +28,13 @@ def is_gpu_fault(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> str:
+    error = getattr(error, "inner_exception", error)  # The compiler wraps what it meets.
     first_line = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
     return f"{type(error).__name__}: {first_line[:200]}".removesuffix(": ")
 
 
 def as_fault(error: BaseException) -> str:
-    """What a kernel did, in words that follow its name."""
+    """What a kernel or a part did, in words that follow its name."""
+    if isinstance(error, FailedCheck):
+        return str(error)
     return OUT_OF_MEMORY if is_out_of_memory(error) else f"raised {describe(error)}"

@@ -54,7 +54,7 @@ def report_unwritable(error: OSError) -> None:
     if (folder := cache_folder()) not in _reported_unwritable:
         _reported_unwritable.add(folder)
         log.warning(
-            "SagePatch cannot write to %s (%s), so it will measure again after each restart. "
+            "SagePatch cannot write to %s (%s), so it will measure and compile again after each restart. "
             "Set SAGEPATCH_CACHE to a folder that you can write to.",
             folder,
             error.strerror,

@@ -1,12 +1,15 @@
-"""Times several functions against each other, interleaved, so that a drifting clock speed favours none."""
+"""Times one long call, or several short ones against each other: interleaved, so that a drifting clock favours none."""
 
+import contextlib
 import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
+
+from .current import with_current
 
 SAMPLE_MS = 4.0
 MOST_CALLS_PER_SAMPLE, PRIMING_CALLS = 20, 5
@@ -17,6 +20,44 @@ STEADY = 1.25
 FEWEST_RACES, MOST_RACES = 2, 4  # While times are not steady. A slow card spends all its seconds on the first.
 Functions = Mapping[str, Callable[[], object]]
 Samples = dict[str, list[float]]
+BUSY = 1.5  # A card that is now so much faster than when something was timed on it was busy then.
+
+
+class Stopwatch:
+    """Times work on a device, from an empty queue to an empty queue. One-off work inside is left out."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self.ms = device, 0.0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self._counted(1), with_current(pause_stopwatch=lambda: self._counted(-1)):
+            yield
+
+    @contextlib.contextmanager
+    def _counted(self, sign: int) -> Iterator[None]:
+        started = self._now()
+        yield
+        self.ms += sign * (self._now() - started)
+
+    def _now(self) -> float:
+        torch.zeros(1, device=self._device).item()  # Waits for a device of any kind.
+        return time.perf_counter() * 1000
+
+
+def pace(device: torch.device) -> float:
+    """Milliseconds for a fixed piece of work, which another program's steady load lengthens as it does any other.
+
+    It is 0 for a CPU, whose speed drifts too much to tell.
+    """
+    if device.type != "cuda":
+        return 0.0
+    x = torch.ones(2048, 2048, dtype=torch.float32, device=device)
+    return _sample(lambda: x @ x, device, MOST_CALLS_PER_SAMPLE, primed=True)
+
+
+def was_busy(stored_pace: object, device: torch.device) -> bool:
+    return not isinstance(stored_pace, float) or stored_pace > BUSY * pace(device)
 
 
 def time_interleaved(functions: Functions, device: torch.device, rounds: int, seconds: float) -> dict[str, float]:

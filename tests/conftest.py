@@ -18,11 +18,17 @@ if not torch.cuda.is_available():
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 CACHE = os.environ["SAGEPATCH_CACHE"] = tempfile.mkdtemp(prefix="sagepatch-tests-")
+# Compiled code goes to the folder of the first process, whose variables the other workers and the servers inherit.
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(CACHE, "inductor"))
+os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(CACHE, "triton"))
+# Or Inductor tries the compiler on each of the CPU's instruction sets, for 12 s in every new cache folder.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 os.environ.pop("SAGEPATCH_LAUNCH_FLAG", None)
 runpy.run_path(str(TESTS.parent / "__init__.py"))["_import"]("attention")
 
 from sagepatch.attention import selection  # noqa: E402
 from sagepatch.attention.backends import BACKENDS  # noqa: E402
+from sagepatch.runtime import verdict  # noqa: E402
 
 
 def pytest_collection_finish():
@@ -48,6 +54,7 @@ def fresh_cache(tmp_path, monkeypatch):
     """An empty cache folder, and a process that has learnt nothing."""
     monkeypatch.setenv("SAGEPATCH_CACHE", str(tmp_path / "cache"))
     selection.forget()
+    verdict.forget()
     yield tmp_path / "cache"
     selection.forget()
 

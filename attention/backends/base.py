@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.errors import describe
+from ...runtime.torch_private import current_gpu, raw_stream
 from ..call import Call, Result
 from ..precision import Precision
 
@@ -57,7 +58,7 @@ class Backend:
     automatic = True  # May `auto` pick it?
     needs_gpu = True
     sets_alarm = False
-    strikes = 1  # Crashes of uncertain cause after which it is left out.
+    strikes = 1  # Crashes of uncertain cause after which it is left out for a while.
 
     def grade(self, device: torch.device) -> Precision:
         raise NotImplementedError
@@ -81,10 +82,6 @@ class Backend:
     def variants(self, call: Call) -> tuple[str, ...]:
         """The ways in which it can run this call. The plan times each."""
         return ("",)
-
-    def gains_by_freeing(self, call: Call) -> bool:
-        """Would its peak of memory be much lower with `Call.frees_inputs`?"""
-        return False
 
     def problems(self, device: torch.device) -> list[str]:
         """Why this machine cannot run the backend at all."""
@@ -153,13 +150,16 @@ def interpreted(device: torch.device) -> bool:
 
 
 def on_side_stream(device: torch.device) -> bool:
-    # As Triton asks: `torch.cuda.current_stream` builds an object, on every attention call.
-    return device.type == "cuda" and torch._C._cuda_getCurrentRawStream(device.index) != 0
+    return device.type == "cuda" and raw_stream(device.index) != 0
+
+
+def is_on_current_device(x: Tensor) -> bool:
+    return not x.is_cuda or x.get_device() == current_gpu()
 
 
 def on_device_of(x: Tensor) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device, and Sage makes its input's current without changing it back."""
-    return torch.cuda.device(x.get_device()) if x.is_cuda and x.get_device() != torch._C._cuda_getDevice() else _STAY
+    return torch.cuda.device(x.get_device()) if x.is_cuda and x.get_device() != current_gpu() else _STAY
 
 
 def nvidia_generation(device: torch.device) -> int:

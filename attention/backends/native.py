@@ -43,6 +43,8 @@ class Native(Backend):
         if not nvidia_generation(call.device) or call.head_dim % 8 or call.scale <= 0:
             return (general,)
         masked = call.mask is not None
+        if _working_dtype(call) != call.q.dtype:
+            return (general,)
         if (masked and (call.wants_lse or call.causal)) or (call.causal and call.queries != call.keys):
             return (general,)
         q, k, v = (x.transpose(1, 2) for x in (call.q, call.k, call.v))
@@ -57,7 +59,7 @@ class Native(Backend):
         if variant == "default":
             return _sdpa(q, k, v, call), None
         if variant == "math":
-            wide = torch.promote_types(q.dtype, torch.float32)
+            wide = torch.promote_types(_working_dtype(call), torch.float32)
             out, lse = reference_attention(call.q, call.k, call.v, call.mask, call.scale, call.causal, wide)
             return out.transpose(1, 2), lse
         mask = None if call.mask is None else _unexpanded(call.mask)
@@ -87,7 +89,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
     if causal and mask is not None:
         mask, causal = with_causal_triangle(mask, torch.arange(call.queries, device=q.device), call.keys), False
     if mask is not None and mask.dtype != torch.bool:
-        mask = _narrowed(mask, q.dtype)
+        q, k, v, mask = (x.to(_working_dtype(call)) for x in (q, k, v, _unexpanded(mask)))
     if mask is not None and (mask.shape[3] != call.keys or mask.stride(3) != 1 or mask.data_ptr() % 16):
         mask = mask.expand(*mask.shape[:3], call.keys).clone(memory_format=torch.contiguous_format)
     if call.group > 1:  # Otherwise SDPA may turn to the kernel that holds every score in memory.
@@ -107,13 +109,9 @@ def _unexpanded(mask: Tensor) -> Tensor:
     return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
 
 
-def _narrowed(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """The most negative finite value must not turn into minus infinity."""
-    if mask.dtype == dtype:
-        return mask
-    lowest = max(torch.finfo(dtype).min, torch.finfo(mask.dtype).min)
-    wide = mask.to(torch.promote_types(mask.dtype, dtype))
-    return torch.where(wide.isneginf(), wide, wide.clamp_min(lowest)).to(dtype)
+def _working_dtype(call: Call) -> torch.dtype:
+    """The fused kernels want the mask in Q's dtype. Rounded to bf16, a bias of 1,000 is off by up to 2."""
+    return call.q.dtype if call.mask is None else torch.promote_types(call.q.dtype, call.mask.dtype)
 
 
 def _bias(mask: Tensor, call: Call, hidden: float) -> Tensor:
@@ -124,4 +122,4 @@ def _bias(mask: Tensor, call: Call, hidden: float) -> Tensor:
     bias = call.q.new_zeros(*mask.shape[:3], call.keys + -call.keys % BIAS_ALIGNMENT)[..., : call.keys]
     if mask.dtype == torch.bool:
         return bias.masked_fill_(~mask, hidden)
-    return bias.copy_(_narrowed(mask, bias.dtype))
+    return bias.copy_(mask)

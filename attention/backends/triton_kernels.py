@@ -72,9 +72,6 @@ class TritonKernels(Backend):
         self._tiles.update({tiles.name: tiles for tiles in choices})
         return tuple(tiles.name for tiles in choices)
 
-    def gains_by_freeing(self, call: Call) -> bool:
-        return self._launch.gains_by_freeing(call, self.fp8)
-
     def run(self, operands: Operands, call: Call, variant: str) -> Result:
         q, k, v = operands[:3] if operands.layout == "NHD" else (x.transpose(1, 2) for x in operands[:3])
         if not (q is call.q and k is call.k and v is call.v):

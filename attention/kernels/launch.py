@@ -41,26 +41,14 @@ def _unread_alarm(device: torch.device) -> Tensor:
     return torch.empty(1, dtype=torch.int32, device=device)
 
 
-def gains_by_freeing(call: Call, fp8: bool) -> bool:
-    """Such a call is packed whole. K and V must make room for that, and K's copy be smaller than the output."""
-    if _head_groups(call, fp8) == 1 or call.k.numel() > call.q.numel():
-        return False
-    freed = sum(x.nbytes for x in (call.k, call.v) if x.untyped_storage().nbytes() == x.nbytes)
-    return freed >= call.k.numel() * _packed_bytes_per_key_channel(fp8)
-
-
-def _packed_bytes_per_key_channel(fp8: bool) -> int:
-    return 2 if fp8 else 3
-
-
 def _head_groups(call: Call, fp8: bool) -> int:
-    per_channel = call.queries * call.group + call.keys * _packed_bytes_per_key_channel(fp8)
+    per_channel = call.queries * call.group + call.keys * (2 if fp8 else 3)
     return math.ceil(call.batch * call.kv_heads * per_channel * padded_head_dim(call.head_dim) / PACKED_BYTES_PER_GROUP)
 
 
 def quantised_attention(call: Call, fp8: bool, tiles: Tiles) -> Result:
     with _one_thread_in_the_interpreter:
-        if call.frees_inputs or (groups := _head_groups(call, fp8)) == 1:
+        if (groups := _head_groups(call, fp8)) == 1:
             return _launch(call, fp8, tiles)
         out, lse = call.empty_result()
         for heads, part in call.head_groups(groups):
@@ -72,7 +60,7 @@ def _launch(call: Call, fp8: bool, tiles: Tiles, into: Result | None = None) -> 
     alarm = call.alarm if call.alarm is not None else _unread_alarm(call.device)
     packed = pack_keys_and_values(call, fp8, tiles)
     queries = None if tiles.specialised else pack_queries(call, packed, tiles)
-    result = into or call.empty_result()  # Only now, since packing may have freed the inputs.
+    result = into or call.empty_result()
     if queries is None:
         attend_on_hopper(call, packed, result[0], alarm, fp8, tiles)
     else:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..call import Call, free
+from ..call import Call
 from . import packing
 from .starter import start
 from .tiles import Tiles, padded_head_dim
@@ -64,29 +64,18 @@ def pack_keys_and_values(call: Call, fp8: bool, shape: Tiles) -> Packed:
     rotation_dtype = torch.float16 if k.dtype == torch.float16 else torch.bfloat16
     packed = Packed(
         k.new_empty((tiles * keys, dim), dtype=torch.int8),
-        k.new_empty(1 if call.frees_inputs else v_shape, dtype=v_dtype),
+        k.new_empty(v_shape, dtype=v_dtype),
         k.new_empty((tiles, packing.KEY_BIASES.value + keys), dtype=torch.float32),
         k.new_empty((slices, dim), dtype=torch.float32) if call.wants_lse else None,
         _rotation(min(dim, packing.WIDEST_ROTATION.value), rotation_dtype, call.device),
     )
     mask = expanded_mask(call, "keys")
     mask_strides = (0, 0, 0) if mask is None else (mask.stride(0), mask.stride(1), mask.stride(3))
-
-    def run(jobs: range, k: Tensor, packed: Packed) -> None:
-        start(
-            packing.pack_keys_and_values, len(jobs),
-            k, *k.stride(), v, *v.stride(), mask, *mask_strides, *packed, call.kv_heads, call.keys,
-            jobs.start, jobs.step, call.head_dim, dim, keys, fp8, _largest_value(fp8, shape), num_warps=4,
-        )  # fmt: skip
-
-    if not call.frees_inputs:
-        run(range(2 * tiles), k, packed)
-        return packed
-    run(range(0, 2 * tiles, 2), k, packed)
-    free(k)
-    packed = packed._replace(v=packed.v.new_empty(v_shape))
-    run(range(1, 2 * tiles, 2), v, packed)  # V's jobs read no K, and with V in its place nothing is compiled anew.
-    free(v)
+    start(
+        packing.pack_keys_and_values, 2 * tiles,
+        k, *k.stride(), v, *v.stride(), mask, *mask_strides, *packed, call.kv_heads, call.keys,
+        call.head_dim, dim, keys, fp8, _largest_value(fp8, shape), num_warps=4,
+    )  # fmt: skip
     return packed
 
 
@@ -102,6 +91,4 @@ def pack_queries(call: Call, packed: Packed, shape: Tiles) -> PackedQueries:
         call.scale * math.log2(math.e), call.heads, call.group, call.queries,
         call.head_dim, dim, shape.rows, call.wants_lse, num_warps=shape.rows // 16,
     )  # fmt: skip
-    if call.frees_inputs:
-        free(q)
     return queries

@@ -84,17 +84,16 @@ def load_bias(pointers, inside):
 
 
 @triton.jit(
-    do_not_specialize=["mask_batch", "mask_head", "heads", "length", "first_job", "job_step"],
+    do_not_specialize=["mask_batch", "mask_head", "heads", "length"],
     do_not_specialize_on_alignment=["mask"],
 )
 def pack_keys_and_values(
     k, k_batch, k_token, k_head, k_channel, v, v_batch, v_token, v_head, v_channel,
     mask, mask_batch, mask_head, mask_key, packed_k, packed_v, notes, centres, rotation, heads, length,
-    first_job, job_step,
     HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr, LARGEST_VALUE: tl.constexpr,
 ):  # fmt: skip
     """One pass. Even jobs pack a tile of K: centred, rotated, INT8. Odd ones a tile of V: FP8 or fp16."""
-    job = first_job + tl.program_id(0) * job_step
+    job = tl.program_id(0)
     tile = job // 2
     slice_index, start = tile // tl.cdiv(length, KEYS), tile % tl.cdiv(length, KEYS) * KEYS
     slots, channels = tl.arange(0, KEYS), tl.arange(0, DIM)

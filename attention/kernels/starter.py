@@ -2,9 +2,10 @@
 
 from typing import Any
 
-import torch
 import triton
 from torch import Tensor
+
+from ...runtime.torch_private import current_gpu, raw_stream
 
 TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 KNOWN_LAUNCHER = TRITON <= (3, 8)
@@ -21,7 +22,7 @@ def start(kernel: Any, programs: int, *arguments: Any, **options: int | None) ->
             _compiled.clear()
         _compiled[key] = kernel[(programs,)](*arguments, **options)  # The interpreter returns None.
     elif KNOWN_LAUNCHER:  # Without the three arguments that serve Triton's own profiler.
-        stream = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
+        stream = raw_stream(current_gpu())
         compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
     else:
         compiled[programs, 1, 1](*arguments)

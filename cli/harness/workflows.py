@@ -21,6 +21,10 @@ def trial_attention_node(kind: str) -> Node:
     return "SagePatchTrialAttention", {"kind": kind}
 
 
+def keep_node() -> Node:
+    return "SagePatchKeepParts", {}
+
+
 def paged_weights_node(gigabytes: float) -> Node:
     return "SagePatchPagedWeights", {"gigabytes": gigabytes}
 

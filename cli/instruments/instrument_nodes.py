@@ -13,8 +13,9 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from comfy_api.latest import ComfyExtension, io
 
 from ...attention.request import Request
-from ...nodes.host.attention_scope import AttentionSettings, with_attention
+from ...nodes.host.attention_part import AttentionSettings
 from ...nodes.host.hook import OVERRIDE, Attention
+from ...nodes.host.scope import patched
 from . import random_models
 
 _readings: dict[str, Any] = {}
@@ -65,10 +66,22 @@ class TrialAttention(io.ComfyNode):
     @classmethod
     def execute(cls, model: ModelPatcher, kind: str) -> io.NodeOutput:
         if kind == "unchecked":
-            return io.NodeOutput(with_attention(model, AttentionSettings(Request(), checks=False)))
+            return io.NodeOutput(patched(model, attention=AttentionSettings(Request(), checks=False)))
         model = model.clone()
         model.model_options["transformer_options"][OVERRIDE] = zeroed_attention if kind == "zeroed" else _host_sage
         return io.NodeOutput(model)
+
+
+class KeepParts(io.ComfyNode):
+    """Keeps our nodes at work even where they gain nothing, as on a small model. Their output is still compared."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema("SagePatchKeepParts", inputs=[io.Model.Input("model")], outputs=[io.Model.Output()])
+
+    @classmethod
+    def execute(cls, model: ModelPatcher) -> io.NodeOutput:
+        return io.NodeOutput(patched(model, timed=False))
 
 
 def _pagers(guider: Any) -> Iterable[Any]:
@@ -149,4 +162,4 @@ class Instruments(ComfyExtension):
         logging.getLogger("sagepatch").addHandler(_ReportCollector())
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [RandomModel, RandomInputs, TrialAttention, PagedWeights, Stopwatch, Readings]
+        return [RandomModel, RandomInputs, TrialAttention, KeepParts, PagedWeights, Stopwatch, Readings]

@@ -1,15 +1,16 @@
 """Reads `exact_blocks`, and tells the attention op which block is running."""
 
-import contextlib
+import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
-from ...attention.run import NO_BLOCK, current_model_call
+from ...runtime.current import NO_BLOCK, current
 from ...runtime.errors import BadInputError
-from .hook import running
+from ...runtime.forwards import Forward
 
 
 def parse_blocks(text: str, block_count: int) -> frozenset[int]:
@@ -29,22 +30,14 @@ def parse_blocks(text: str, block_count: int) -> frozenset[int]:
     return frozenset(numbers)
 
 
-@contextlib.contextmanager
-def numbered(blocks: Sequence[nn.Module]) -> Iterator[None]:
-    """The hooks run outside a compiled block, so the number costs no guard."""
-    with contextlib.ExitStack() as stack:
-        for number, block in enumerate(blocks):
-            stack.enter_context(block.register_forward_pre_hook(_entering(number)))
-        yield
+def numbering(blocks: Sequence[nn.Module]) -> dict[nn.Module, Forward]:
+    """A wrapper for each block. It runs outside a compiled block, so the number costs no guard."""
+    return {block: functools.partial(_numbered, number) for number, block in enumerate(blocks)}
 
 
-def _entering(number: int) -> Callable[..., None]:
-    def hook(*_: object) -> None:
-        if torch.compiler.is_dynamo_compiling():
-            running.traced_block = number
-            return
-        running.traced_block = NO_BLOCK
-        if (call := current_model_call()) is not None:
-            call.enter_block(number)
-
-    return hook
+def _numbered(number: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        current.traced_block = number
+    elif (run := current.attention) is not None:
+        current.traced_block, run.block, run.position = NO_BLOCK, number, 0
+    return forward(*args, **kwargs)

@@ -48,7 +48,7 @@ def compare(model_a: ModelPatcher, model_b: ModelPatcher, sampling: Sampling, va
         notices.progress(f"timing model {name}.", "compare")
         return sample(model, sampling, lambda: bar.update(1))
 
-    with notices.speaking_for("compare", notices.executing_node()):
+    with notices.speaking_for({"compare": notices.executing_node()}):
         a, b = measured("A", model_a), measured("B", model_b)
     lines = [_cost("A", a), _cost("B", b), _speed_verdict(a.step_seconds, b.step_seconds), _latent_error(a, b)]
     pictures = None

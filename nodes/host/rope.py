@@ -9,7 +9,7 @@ import comfy.quant_ops
 import torch
 from torch import Tensor
 
-from ...compile_patches.held import held_attribute
+from ...runtime.held import held_attribute
 
 _kitchen: Any = getattr(comfy.quant_ops, "ck", None)
 # Each takes one or two tensors, then the rotations.
@@ -52,7 +52,7 @@ def _kitchen_has_cuda() -> bool:
 
 @contextlib.contextmanager
 def written_out() -> Iterator[None]:
-    """Uncompiled calls still go to Kitchen, so each new graph is compared with its result."""
+    """Uncompiled calls still go to Kitchen, so the verdict compares the two."""
     with contextlib.ExitStack() as stack:
         for name, held in _held.items():
             # Wan's long rows fuse badly: with Kitchen's CUDA kernel its step is 1% faster.

@@ -1,106 +1,169 @@
-"""The life of a patch: state for one sampling run, and a context around each model call in it."""
+"""The one scope of all our nodes: their settings on a model, and a supervisor for each model in a sampling run."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
-from comfy.samplers import CFGGuider
 from torch import Tensor
 
+from ...attention.selection import retry_unfinished_plans
+from ...runtime.forwards import wrapped_forwards
+from ...runtime.saved_inputs import SavedInputs
+from ...runtime.supervisor import FoundLate, Supervisor
+from ...runtime.verdict import Record
+from . import guard
+from .attention_part import AttentionPart, AttentionSettings
+from .compile_part import CompilePart, CompileSettings
 from .editor import notices
+from .model_call import KEY, HostCall, add_innermost, options_in, recorder_known
+from .others import has_wrappers, only_comfyui_samples, others_inside
 from .pinned_conditioning import host_pins_memory, pinned
+from .reports import Supervised, publish
 
-Options = dict[str, Any]
+
+@dataclass(frozen=True)
+class Patches:
+    """What our nodes have set on a model. It is that model's wrapper around each sampling run."""
+
+    attention: AttentionSettings | None = None
+    compile: CompileSettings | None = None
+    guard: str | None = None
+    timed: bool = True  # Off only to measure and test on models too small to gain: no part then steps aside for speed.
+    nodes: dict[str, str | None] = field(default_factory=dict)  # Which node shows each report.
+
+    def __call__(self, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
+        scope, error = Scope(self), None
+        # The guider's options are a copy made for this run, and reach every device's thread. Other nodes may copy
+        # them deeply, which leaves a function as it is, but not a method's object.
+        options = executor.class_obj.model_options["transformer_options"]
+        add_innermost(options, WrappersMP.SAMPLER_SAMPLE, lambda *a, **k: scope.around_sampler(*a, **k))
+        add_innermost(options, WrappersMP.APPLY_MODEL, lambda *a, **k: scope.around_model(*a, **k))
+        retry_unfinished_plans()
+        try:
+            with scope.until_run_ends:
+                return executor(*args, **kwargs)
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            with notices.speaking_for(self.nodes):
+                kinds = [kind for kind in ("attention", "compile") if getattr(self, kind)]
+                publish(kinds, list(scope.models.values()), scope.is_training, error)
+            scope.models.clear()
+            del error  # Its traceback holds this frame.
 
 
-@dataclass
-class ModelArguments:
-    """One call of `apply_model`."""
+def patches_of(model: ModelPatcher) -> Patches:
+    return next(iter(model.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY)), Patches())
 
-    model: BaseModel  # Looked up at each call: a multi-GPU clone shares the wrappers, not the modules.
-    sigma: Tensor
-    options: Options  # This call's own copy of transformer_options.
-    conditions: dict[str, Any]
+
+def patched(model: ModelPatcher, **settings: Any) -> ModelPatcher:
+    """A clone. A later node's settings replace those of an earlier node of its kind."""
+    clone, patches, node = model.clone(), patches_of(model), notices.executing_node()
+    for kind in settings.keys() - {"timed"}:
+        notices.patched(kind, node)
+    clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
+    patches = replace(patches, **settings, nodes=patches.nodes | dict.fromkeys(settings, node))
+    clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, patches)
+    return clone
 
 
 class Scope:
-    """Made anew for each run. A later patch with the same key replaces an earlier one."""
+    """One sampling run. A dual guider has two models in it, and ComfyUI's multi-GPU sampling one for each card."""
 
-    def __deepcopy__(self, memo: object) -> "Scope":
-        """It lies in the run's options, which other nodes may copy, and there must be one for the run."""
-        return self
+    def __init__(self, patches: Patches) -> None:
+        self._patches = patches
+        self._actions = [*filter(None, (patches.compile and patches.compile.fp16_accumulation, patches.guard))]
+        self._guarded: set[BaseModel] = set()
+        self._may_begin_again = False
+        self.models: dict[BaseModel, Supervised] = {}
+        self.until_run_ends = contextlib.ExitStack()
+        self.is_training = False
 
-    @contextlib.contextmanager
-    def around_run(self, model: BaseModel) -> Iterator[None]:
-        yield
-
-    def around_model_call(self, arguments: ModelArguments, proceed: Callable[[], Tensor]) -> Tensor:
-        raise NotImplementedError
-
-    def after_last_step(self, model: BaseModel, samples: Tensor) -> None:
-        """Still inside `around_run`."""
-
-
-def wrappers_for(key: str, new_scope: Callable[[], Scope], node: str | None = None) -> dict[str, Callable[..., Any]]:
-    """`node` shows the scope's reports. They come from here, since a cached node does not run again."""
-
-    def outer_sample(executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
-        guider: CFGGuider = executor.class_obj
-        scope = new_scope()
-        # The guider's options are a copy made for this run, and reach every device's thread.
-        guider.model_options["transformer_options"][key] = scope
-        model = guider.model_patcher.model
-        with notices.speaking_for(_kind(key), node), scope.around_run(model):
+    def around_sampler(self, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
+        with notices.optional("scanning a step's output while the next one runs"):
+            guider, _, extra, *_ = args
+            self._may_begin_again = only_comfyui_samples(guider, executor.class_obj, extra["model_options"])
+        if not self._may_begin_again:
+            return executor(*args, **kwargs)
+        saved = SavedInputs(args, on_host=True)
+        with contextlib.suppress(FoundLate):
             samples = executor(*args, **kwargs)
-            scope.after_last_step(model, samples)
+            for supervised in self.models.values():
+                supervised.supervisor.read_last_scan()
             return samples
+        self._may_begin_again = False
+        self.models.clear()
+        saved.restore()
+        notices.log.info("SagePatch: a step gave NaN or infinity, so sampling begins again and waits for each step.")
+        return executor(*args, **kwargs)
 
-    def apply_model(
-        executor: WrapperExecutor,
-        x: Tensor,
-        t: Tensor,
-        c_concat: Tensor | None,
-        c_crossattn: Tensor | None,
-        control: Any,
-        transformer_options: Options,
-        **conditions: Any,
-    ) -> Tensor:
-        options = dict(transformer_options)
-        # Taken out, so that no compiled block meets an object that is new in every run.
-        scope = options.pop(key, None) or new_scope()
-        if x.is_cuda and host_pins_memory():
-            c_concat, c_crossattn = pinned(c_concat), pinned(c_crossattn)
+    def around_model(self, executor: WrapperExecutor, *args: Any, **conditions: Any) -> Tensor:
+        model, supervised = executor.class_obj, self.models.get(executor.class_obj)
+        with contextlib.ExitStack() as stack:
+            if self._actions and model not in self._guarded:
+                self._guarded.add(model)
+                guard.watch(model, self.until_run_ends)
+            check_failed = bool(supervised and supervised.compile and supervised.compile.check_failed)
+            for action in self._actions:
+                stack.enter_context(guard.guarded(action, check_failed))
+            self.is_training |= torch.is_grad_enabled()
+            is_needed = supervised.supervisor.active if supervised else self._patches.attention or self._patches.compile
+            if torch.is_grad_enabled() or not is_needed:
+                return executor(*args, **conditions)
+            stack.enter_context(notices.speaking_for(self._patches.nodes))  # Each device has a thread of its own.
+            stack.enter_context(recorder_known())
+            return self._with_supervisor(executor, args, conditions)
+
+    def _with_supervisor(self, executor: WrapperExecutor, args: tuple[Any, ...], conditions: dict[str, Any]) -> Tensor:
+        """It stands around the network, whose output says more than the denoised latent, and inside any step cache."""
+        model, device = executor.class_obj, args[0].device
+        network, given = model.diffusion_model, options_in(args, conditions)
+        if device.type == "cuda" and host_pins_memory():
+            args = (args[0], *map(pinned, args[1:]))
             conditions = {name: pinned(condition) for name, condition in conditions.items()}
 
-        def proceed() -> Tensor:
-            # Models pop from the lists in `control`, and a call may be repeated.
-            fresh_control = (
-                {name: list(outputs) for name, outputs in control.items()} if _is_lists(control) else control
-            )
-            return executor(x, t, c_concat, c_crossattn, fresh_control, options, **conditions)
+        def supervised(forward: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():  # Another compile node has put itself around us.
+                return forward(*inputs, **named)
+            call = HostCall(forward, inputs, named, device, model, options_in(inputs, named), conditions)
+            return self.models[model].supervisor.call(call) if model in self.models else self._first_call(call)
 
-        with notices.speaking_for(_kind(key), node):  # Again, as each device has a thread of its own.
-            return scope.around_model_call(ModelArguments(executor.class_obj, t, options, conditions), proceed)
+        if has_wrappers(given, WrappersMP.DIFFUSION_MODEL) and _runs_wrappers(network):
+            add_innermost(options := dict(given), WrappersMP.DIFFUSION_MODEL, supervised)
+            return executor(*(options if x is given else x for x in args), **conditions)
 
-    return {WrappersMP.OUTER_SAMPLE: outer_sample, WrappersMP.APPLY_MODEL: apply_model}
+        def around_forward(own: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
+            vars(network)["forward"] = own  # It is looked up at each attempt, since a part may wrap it.
+            return supervised(lambda *a, **k: network.forward(*a, **k), *inputs, **named)
+
+        with wrapped_forwards({network: around_forward}):
+            return executor(*args, **conditions)
+
+    def _first_call(self, call: HostCall) -> Any:
+        patches, record = self._patches, None
+        supervised = self.models[call.model] = Supervised(call.model, Supervisor([]))
+        with notices.optional("speeding this model up"):
+            is_inside_wrappers = isinstance(call.forward, WrapperExecutor)
+            others = others_inside(call.model.diffusion_model, call.options, not is_inside_wrappers)
+            if patches.attention:
+                supervised.attention = AttentionPart(patches.attention, call)
+            if patches.compile:
+                with notices.optional("Compile Model"):
+                    supervised.compile = CompilePart(patches.compile.options, call, others)
+            parts = [part for part in (supervised.attention, supervised.compile) if part]
+            record = Record(call.device, (call.subject(), [part.subject(call.device) for part in parts], patches.timed))
+        if record is None or not parts:
+            return supervised.supervisor.call(call)
+        supervised.supervisor = Supervisor(parts, patches.timed)
+        return supervised.supervisor.first_call(call, record, others.names, self._may_begin_again)
 
 
-def _kind(key: str) -> str:
-    return key.removeprefix("sagepatch.")
-
-
-def _is_lists(control: Any) -> bool:
-    return isinstance(control, dict) and all(isinstance(outputs, list) for outputs in control.values())
-
-
-def patched_clone(model: ModelPatcher, key: str, new_scope: Callable[[], Scope]) -> ModelPatcher:
-    clone, node = model.clone(), notices.executing_node()
-    notices.patched(_kind(key), node)
-    for kind, wrapper in wrappers_for(key, new_scope, node).items():
-        clone.remove_wrappers_with_key(kind, key)
-        clone.add_wrapper_with_key(kind, key, wrapper)
-    return clone
+def _runs_wrappers(network: torch.nn.Module) -> bool:
+    """Some models ignore the wrappers that a step cache adds."""
+    return "DIFFUSION_MODEL" in getattr(getattr(network.forward, "__code__", None), "co_names", ())

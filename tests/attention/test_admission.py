@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -83,13 +84,35 @@ def test_a_dropped_mask_bars_only_calls_that_have_one(plant):
     assert report.calls_by_backend() == {"planted": 1, "native": 1} and "in its trial" in report.as_text()
 
 
-def test_our_own_kernels_survive_one_closed_window(fresh_cache, monkeypatch):
+def closed_during(work, backend, process, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(crashes, "os", SimpleNamespace(getpid=lambda: process))
+        crashes.suspect(backend, DEVICE, "the process ended during its trial", work=repr(work))
+
+
+def test_only_the_work_that_was_cut_short_clears_its_strike(fresh_cache, monkeypatch):
     backend = BACKENDS["triton_int8"]
-    for process in (1, 2):
+    for process, succeeding in enumerate(["trial", "trial", "another trial"]):
+        closed_during("trial", backend, process, monkeypatch)
         assert crashes.earlier_crash(backend, DEVICE) is None
-        monkeypatch.setattr(crashes, "os", SimpleNamespace(getpid=lambda process=process: process))
-        crashes.suspect(backend, DEVICE, "the process ended during its trial")
+        with crashes.watched(backend, DEVICE, succeeding):
+            pass
+    closed_during("trial", backend, 3, monkeypatch)
     assert "the process ended" in crashes.earlier_crash(backend, DEVICE)
+
+
+def test_a_ban_of_uncertain_cause_ends_and_grows_with_each_strike(plant, monkeypatch):
+    def is_banned_after(hours):
+        monkeypatch.setattr(crashes, "time", SimpleNamespace(time=lambda: time.time() + 3600 * hours))
+        return crashes.earlier_crash(backend, DEVICE) is not None
+
+    backend = plant(Planted())
+    closed_during("trial", backend, 1, monkeypatch)
+    assert [is_banned_after(hours) for hours in (0.5, 2)] == [True, False]
+    closed_during("trial", backend, 2, monkeypatch)
+    assert [is_banned_after(hours) for hours in (2, 25)] == [True, False]
+    crashes.suspect(backend, DEVICE, "its trial crashed the GPU", certain=True)
+    assert is_banned_after(10**6)
 
 
 CRASH = """

@@ -7,7 +7,8 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from sagepatch.attention import BackendUnavailableError, BadInputError, attend, recording
 from sagepatch.attention.kernels.reference import reference_attention
 from sagepatch.attention.op import attention_op
-from support.planted import Planted
+from sagepatch.runtime.current import current
+from support.planted import Planted, noise
 from support.tensors import DEVICE, OWN, bound, error, qkv, served_by
 
 
@@ -119,3 +120,21 @@ def test_bad_input_names_the_cause_and_the_cure(case):
 def test_a_backend_that_this_machine_cannot_run_is_an_error():
     with pytest.raises(BackendUnavailableError, match=r"`sage3` cannot run here: it needs an RTX 50 .* `auto`"):
         attend(*(x.cpu() for x in qkv()), backend="sage3", precision="fast")
+
+
+@pytest.mark.parametrize("backend", ["auto", "native", "triton_int8"])
+@pytest.mark.parametrize("wide", [torch.float32, torch.float64])
+def test_a_wide_mask_is_not_rounded_to_the_dtype_of_q(backend, wide):
+    q, k, v = qkv(keys=1100)
+    alibi = (torch.arange(1100.0, dtype=wide, device=DEVICE) * 0.5)[None, None, None]
+    assert error(attend(q, k, v, mask=alibi, backend=backend), q, k, v, mask=alibi) < bound("triton_int8")
+
+
+def test_a_recording_checks_every_call_keeps_a_demotion_and_does_not_grow(plant, only_native):
+    sound, faulty, tensors = plant(Planted()), plant(Planted("faulty", noise)), qkv()
+    with recording() as report:
+        for _ in range(25):
+            for backend in (sound, faulty):
+                attend(*tensors, backend=backend.name)
+        assert len(current.attention.sites) == 2
+    assert report.checked_calls == 26 and len(faulty.handed) == 1

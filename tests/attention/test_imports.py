@@ -1,5 +1,7 @@
 """What loading the pack may and may not do, each in a process of its own."""
 
+import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -22,3 +24,21 @@ def test_the_torch_only_packages_load_no_host_and_no_kernel_library(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", SCRIPT, PACK / "__init__.py", *modules], cwd=tmp_path)
     loaded = set(output.decode().split())
     assert "sagepatch" in loaded and not loaded & (LIBRARIES | {"comfy", "comfy_api"})
+
+
+def imported_by(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for name in node.names:
+                choices = (base / f"{name.name}.py", base / name.name / "__init__.py", base.with_suffix(".py"))
+                yield next((choice for choice in choices if choice.is_file()), base / "__init__.py")
+
+
+def test_imports_run_one_way_and_in_no_circle():
+    ranks = {"runtime": 0, "attention": 1, "compile_patches": 1, "nodes": 2}
+    imports = {file: set(imported_by(file)) for folder in ranks for file in PACK.glob(f"{folder}/**/*.py")}
+    graphlib.TopologicalSorter(imports).prepare()
+    for file, others in imports.items():
+        own, *theirs = (each.relative_to(PACK).parts[0] for each in (file, *others))
+        assert all(folder == own or ranks[folder] < ranks[own] for folder in theirs), file

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from sagepatch.attention import BadInputError, attend, recording, selection
-from sagepatch.attention.alarms import Alarms, watch
 from sagepatch.attention.backends import BACKENDS, NATIVE
 from sagepatch.attention.backends.base import Candidate
 from sagepatch.attention.call import Call
 from sagepatch.attention.handover import run_candidate
 from sagepatch.attention.request import Request
+from sagepatch.attention.run import Run
+from sagepatch.runtime import timing
 from support.tensors import DEVICE, OWN, bound, error, present_backends, qkv, served_by
 
 pytestmark = pytest.mark.gpu
@@ -86,18 +87,23 @@ def test_dense_tensors_past_32_bit_offsets(backend):
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("value", [0.0, torch.nan, -torch.inf])
-def test_a_flag_is_set_without_waiting_for_the_gpu(value):
-    alarms, out = Alarms(DEVICE), torch.ones(100_003, dtype=torch.bfloat16, device=DEVICE)
-    watch(out, alarms.slot(5))
-    out[-1] = value
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        watch(out, alarms.slot(5))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    alarms.wait_for_work_so_far()
-    assert alarms.any_set() == (value != 0)
+@every_backend
+def test_a_steady_model_call_never_waits_for_the_whole_queue(backend):
+    run, tensors = Run(in_model=True), qkv(1024, 1024, dim=128)
+    for step in range(3):
+        run.step = step
+        torch.cuda.set_sync_debug_mode("error" if step else "default")
+        try:
+            with run.model_call():
+                attend(*tensors, backend=backend, precision="fast")
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert run.report.calls_by_backend() == {backend: 3} and not run.report.redone
+
+
+def test_an_idle_card_keeps_its_pace():
+    pace = timing.pace(DEVICE)
+    assert pace > 0 and not timing.was_busy(pace, DEVICE) and timing.was_busy(3 * pace, DEVICE)
 
 
 def test_auto_repeats_its_bits_after_a_restart(fresh_cache):

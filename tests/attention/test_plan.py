@@ -10,6 +10,7 @@ from sagepatch.attention import attend, plan, recording, selection
 from sagepatch.attention.backends import BACKENDS, triton_kernels
 from sagepatch.attention.backends.base import Candidate
 from sagepatch.attention.call import Call
+from sagepatch.runtime import timing
 from support.planted import Planted, out_of_memory, raising, slow_down_native, with_named_kernels
 from support.tensors import qkv
 
@@ -142,3 +143,18 @@ def test_an_update_to_any_of_our_kernels_is_another_build(tmp_path, monkeypatch)
     before = BACKENDS["triton_fp8"].build()
     os.utime(tmp_path / "hopper.py", (2e9, 2e9))
     assert BACKENDS["triton_fp8"].build() != before
+
+
+@pytest.mark.parametrize(("pace_then", "again"), [(1.2, False), (2.0, True)])
+def test_a_plan_from_a_busy_card_is_measured_again_once_the_card_is_free(field, monkeypatch, pace_then, again):
+    def started_at(pace):
+        for module in (plan, timing):
+            monkeypatch.setattr(module, "pace", lambda device: pace)
+        selection.forget()
+        return choice()
+
+    field["balanced"].seconds = 0.05
+    assert [started_at(pace_then), started_at(pace_then)] == [("high", True), ("high", False)]
+    field["balanced"].seconds = 0.0
+    assert started_at(1.0) == (("balanced", True) if again else ("high", False))
+    assert not started_at(1.0)[1]

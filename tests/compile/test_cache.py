@@ -1,4 +1,6 @@
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,7 +9,6 @@ from torch._inductor import utils
 from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
 from sagepatch.compile_patches import cache, compiler
-from sagepatch.compile_patches.block_call import CompileReport
 from sagepatch.compile_patches.cache import INDUCTOR_VARIABLE, TRITON_VARIABLE, CompileCache
 from sagepatch.compile_patches.graphs import CompileOptions
 from support.tensors import DEVICE
@@ -37,10 +38,22 @@ def test_the_users_own_variables_are_respected(tmp_path, monkeypatch):
         assert not ours.rebuild_after(OSError())
 
 
-def test_an_unwritable_folder_is_done_without(tmp_path):
+def test_an_unwritable_folder_is_done_without(tmp_path, fresh_cache, caplog):
     (tmp_path / "file").touch()
     with CompileCache(tmp_path / "file").in_use():
         assert cache_dir() == default_cache_dir()
+    assert "Set SAGEPATCH_CACHE" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse a short library with an error")
+def test_a_library_that_was_cut_short_is_deleted_before_it_can_be_loaded(tmp_path):
+    whole, folder = Path(torch._C.__file__).read_bytes(), CompileCache(tmp_path).folder
+    half = len(whole) // 2
+    contents = {"whole": whole, "cut": whole[:half], "zeroed": whole[:half] + bytes(len(whole) - half), "empty": b""}
+    for name, content in contents.items():
+        (folder / f"{name}.so").write_bytes(content)
+    CompileCache(tmp_path)
+    assert [library.stem for library in folder.glob("*.so")] == ["whole"]
 
 
 def test_keyed_by_versions_and_bounded(tmp_path, monkeypatch):
@@ -63,7 +76,7 @@ def test_real_inductor_hits_after_a_restart_and_rebuilds_what_is_damaged(tmp_pat
         compiler.forget()
         (getattr(utils, "clear_caches", None) or utils.clear_inductor_caches)()
         torch._dynamo.utils.counters.clear()
-        host = compiler.Host(CompileReport(), CompileCache(folder))
+        host = compiler.Host(CompileCache(folder))
         with torch.inference_mode(), compiler.CompiledModel(model, CompileOptions(), host).swapped_in():
             model(torch.randn(4, 8, device=DEVICE))
         assert host.report.compiled_calls == 1, host.report.fallbacks

@@ -1,9 +1,11 @@
 import functools
+import shutil
 
 import pytest
 import torch
 
 from sagepatch.compile_patches import compiler
+from sagepatch.runtime import storage, verdict
 from support.host import Fixture  # Puts ComfyUI on the path, for every test in this folder.
 
 
@@ -24,10 +26,12 @@ def flux(small):
 
 
 @pytest.fixture(autouse=True)
-def _nothing_said_yet():
+def _nothing_said_or_compared_yet():
     from sagepatch.nodes.host.editor import notices
 
     notices._said.clear()
+    verdict.forget()
+    shutil.rmtree(storage.cache_folder() / "verdicts", ignore_errors=True)
 
 
 @pytest.fixture

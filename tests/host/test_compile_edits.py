@@ -1,8 +1,10 @@
 """Compile Model stays right after every edit to a workflow, and compiles no more than it must."""
 
+import contextlib
 import itertools
 
 import comfy.controlnet
+import comfy.ldm.wan.model
 import comfy.model_management
 import comfy.ops
 import comfy.quant_ops
@@ -70,23 +72,6 @@ def test_another_override_added_swapped_and_removed(wan, graphs):
 
     for eager in (wan.model, scaled(0.5), scaled(0.0), wan.model):
         assert_equals_eager(wan, compiled(eager), eager)
-
-
-@pytest.mark.parametrize("ours_first", [False, True])
-def test_blocks_meet_the_same_override_in_every_run(wan, ours_first):
-    """Or torch 2.7 compiles at every run."""
-    met = []
-
-    def other(attention, *args, **kwargs):
-        met.append(kwargs["transformer_options"]["optimized_attention_override"])
-        return attention(*args, **kwargs)
-
-    if ours_first:
-        both = with_override(patched(wan.model, "native"), other)
-    else:
-        both = patched(with_override(wan.model, other), "native")
-    calls = [wan.sample(both).attention["calls"]["native"] for _ in range(3)]
-    assert len(met) == sum(calls) and len(set(met)) == 1
 
 
 def test_a_unet_patch_for_one_position(small, graphs):
@@ -259,3 +244,49 @@ def test_a_valid_prompt_starts_the_warm_up_and_the_sampler_waits_for_it(wan, gra
     assert "CUDA graphs" in SagePatchCompile.validate_inputs(mode="reduce-overhead") and not events
     assert SagePatchCompile.validate_inputs(mode="default") is True
     assert ran_compiled(wan.sample(compiled(wan.model))) and events == ["begin", "wait with 0 graphs"]
+
+
+@pytest.mark.parametrize("scope", ["blocks", "model"])
+@pytest.mark.parametrize("overridden", [False, True])
+def test_a_second_run_with_both_nodes_needs_no_graph(wan, graphs, scope, overridden):
+    model = with_override(wan.model, lambda attention, *a, **k: attention(*a, **k)) if overridden else wan.model
+    runs = [wan.sample(compiled(patched(model, "native"), scope=scope)) for _ in range(2)]
+    assert all(map(ran_compiled, runs)) and len(graphs) == 1
+
+
+@pytest.mark.parametrize("graph_break", [False, True], ids=["in one graph", "in several"])
+@pytest.mark.parametrize("change", ["a method of a class", "a function", "a global hook", "a method of one layer"])
+def test_no_graph_is_stale_after_a_pack_changes_code(graphs, monkeypatch, change, graph_break):
+    wan, attention, rotate = Fixture("wan"), comfy.ldm.wan.model.WanSelfAttention, comfy.ldm.wan.model.apply_rope1
+    own, blocks = attention.forward, wan.model.model.diffusion_model.blocks
+    for block in blocks if graph_break else ():
+        block.norm1.register_forward_hook(torch.compiler.disable(lambda _, __, out: out))
+    before = wan.sample(compiled(wan.model))
+    with contextlib.ExitStack() as stack:
+        patch = stack.enter_context(monkeypatch.context())
+        if change == "a method of a class":
+            patch.setattr(attention, "forward", lambda *a, **k: own(*a, **k) * 0.1)
+        elif change == "a function":
+            patch.setattr(comfy.ldm.wan.model, "apply_rope1", lambda x, freqs: rotate(x, freqs) * 2)
+        elif change == "a global hook":
+            weakened = lambda module, _, out: out * 0.3 if isinstance(module, torch.nn.GELU) else None  # noqa: E731
+            stack.enter_context(torch.nn.modules.module.register_module_forward_hook(weakened))
+        else:
+            patch.setitem(vars(blocks[1].ffn[1]), "forward", torch.tanh)
+        sampled, expected = wan.sample(compiled(wan.model)), wan.sample()
+    assert ran_compiled(sampled) and sampled.error_against(expected) < TOLERANCE < before.error_against(expected) / 30
+    after = wan.sample(compiled(wan.model))
+    assert torch.equal(after.latent, before.latent) and not after.compile["graphs"]
+
+
+def test_nor_after_a_class_is_patched_in_the_middle_of_a_run(wan, graphs, monkeypatch):
+    def sample(model):
+        with monkeypatch.context() as patch:
+            weaken = lambda *_: patch.setattr(attention, "forward", weakened)  # noqa: E731
+            return wan.sample(model, callback=weaken)
+
+    attention = comfy.ldm.wan.model.WanSelfAttention
+    own, weakened = attention.forward, lambda *a, **k: own(*a, **k) * 0.1
+    sampled, expected = sample(compiled(wan.model)), sample(wan.model)
+    assert ran_compiled(sampled)
+    assert sampled.error_against(expected) < TOLERANCE < wan.sample().error_against(expected) / 30

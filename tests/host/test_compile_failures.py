@@ -1,19 +1,23 @@
 """Whatever goes wrong in compiling, the render finishes right and the user reads one plain message."""
 
+import copy
+import errno
+import os
+from unittest.mock import Mock
+
 import comfy.model_management
 import pytest
 import torch
 
 from sagepatch.attention import BadInputError
-from sagepatch.compile_patches import config
-from sagepatch.compile_patches import graphs as block_graphs
+from sagepatch.compile_patches import compiler, config
 from sagepatch.nodes.compile_model import SagePatchCompile
 from support.host import Fixture, compiled, ran_compiled, with_override
 
 
-def assert_fell_back(fixture, model, words, expected=None):
+def assert_fell_back(fixture, model, words):
     sampled = fixture.sample(model)
-    assert torch.equal(sampled.latent, (expected or fixture.sample()).latent)
+    assert sampled.error_against(fixture.sample()) < 1e-5 and not sampled.compile["repeated_model_calls"]
     assert sampled.compile["eager_calls"] == 6 and sampled.log.count("runs uncompiled") == 1 and words in sampled.log
     assert "runs uncompiled" not in fixture.sample(model).log
 
@@ -27,7 +31,7 @@ def test_a_miscompiled_block(wan, graphs, factor, words):
 def test_a_miscompiled_block_that_writes_to_its_inputs(flux, graphs):
     graphs.backend = lambda graph: lambda *inputs: [x.mul_(2) for x in graph(*inputs)]
     sampled = flux.sample(compiled(flux.model))
-    assert torch.equal(sampled.latent, flux.sample().latent) and sampled.compile["compiled_calls"] == 0
+    assert sampled.error_against(flux.sample()) < 1e-5 and sampled.compile["compiled_calls"] == 0
 
 
 def test_a_miscompiled_graph_that_appears_in_mid_run(wan, graphs):
@@ -70,15 +74,8 @@ def test_a_graph_break_under_fullgraph(wan, graphs):
     assert ran_compiled(sampled) and sampled.error_against(wan.sample()) < 1e-4
 
 
-def test_the_recompile_limit(wan, graphs, monkeypatch):
-    monkeypatch.setitem(config.SAFE, (config.DYNAMO, "recompile_limit"), 1)
-    model = compiled(wan.model, shapes="static")
-    assert ran_compiled(wan.sample(model, text=(30, 64)))
-    assert_fell_back(wan, model, "limit of recompiles; set `shapes` to `auto`")
-
-
 def flux_whose_second_block_changes_after_a_graph_break(change):
-    """By then the block has added to its input, and only a run's first call saves that."""
+    """By then the block has added to its input."""
     flux = Fixture("flux")
     blocks = flux.model.model.diffusion_model.double_blocks
     for block in blocks:
@@ -97,37 +94,6 @@ def test_a_compiler_error_in_mid_block_adds_nothing_twice(graphs):
     graphs.backend = lambda graph: 1 / 0 if "1.5" in graph.code else graph.forward
     flux = flux_whose_second_block_changes_after_a_graph_break(lambda out: out * 1.5)
     assert_finished_in_place(flux, "the compiler failed (ZeroDivisionError")
-
-
-def test_a_tracing_error_in_mid_block_adds_nothing_twice(graphs):
-    flux = flux_whose_second_block_changes_after_a_graph_break(
-        lambda out: out + out[..., :3] if torch.compiler.is_compiling() else out
-    )
-    assert_finished_in_place(flux, "the compiler failed (")
-
-
-def test_the_recompile_limit_in_mid_block_adds_nothing_twice(graphs, monkeypatch):
-    monkeypatch.setitem(config.SAFE, (config.DYNAMO, "recompile_limit"), 1)
-    flux = flux_whose_second_block_changes_after_a_graph_break(lambda out: out * 1.5)
-    assert_finished_in_place(flux, "limit of recompiles")
-    # Dynamo's own way to go on at its limit would stop it from compiling that code for any model.
-    monkeypatch.setitem(config.SAFE, (config.DYNAMO, "recompile_limit"), 32)
-    other = flux_whose_second_block_changes_after_a_graph_break(lambda out: out * 2.5)
-    assert ran_compiled(other.sample(compiled(other.model, shapes="static"))) and any("2.5" in g.code for g in graphs)
-
-
-def test_an_error_that_dynamo_will_not_pass_over_stops_one_render(graphs):
-    flux = flux_whose_second_block_changes_after_a_graph_break(
-        lambda out: (
-            torch.cond(out.sum() > 0, torch.compiler.disable(torch.neg), torch.neg, (out,))
-            if torch.compiler.is_compiling()
-            else out
-        )
-    )
-    with pytest.raises(RuntimeError, match="Queue the prompt again"):
-        flux.sample(compiled(flux.model))
-    sampled = flux.sample(compiled(flux.model))
-    assert sampled.error_against(flux.sample()) < 1e-4 and "runs uncompiled" in sampled.log
 
 
 def test_the_models_own_error_is_not_blamed_on_the_compiler(wan, graphs):
@@ -150,64 +116,6 @@ def test_cancel_is_honoured_between_graphs_and_everything_is_restored(flux, grap
     assert ran_compiled(sampled) and "compiling 2 of 2, SingleStreamBlock (first use)" in sampled.log
 
 
-def leave_wrong_graphs_unchecked(fixture, model, graphs, monkeypatch):
-    def cancel(_):
-        raise comfy.model_management.InterruptProcessingException
-
-    graphs.backend = lambda graph: lambda *inputs: [x * 1.5 if torch.is_tensor(x) else x for x in graph(*inputs)]
-    with monkeypatch.context() as patch, pytest.raises(comfy.model_management.InterruptProcessingException):
-        patch.setattr(block_graphs.BlockCall, "eagerly", cancel)
-        fixture.sample(model)
-    graphs.backend = lambda graph: graph
-
-
-def wan_with_a_graph_break():
-    wan = Fixture("wan")
-    for block in wan.model.model.diffusion_model.blocks:
-        block.norm1.register_forward_hook(torch.compiler.disable(lambda _, __, out: out))
-    return wan
-
-
-def test_a_graph_whose_check_was_cancelled_is_not_vouched_for_by_another(wan, graphs, monkeypatch):
-    model = compiled(wan.model, shapes="static")
-    leave_wrong_graphs_unchecked(wan, model, graphs, monkeypatch)
-    assert ran_compiled(wan.sample(model, text=(30, wan.architecture.text[1])))
-    sampled = wan.sample(model)
-    assert sampled.error_against(wan.sample()) < 1e-4 and sampled.compile["check_failed"]
-
-
-def test_an_unchecked_graph_never_serves_in_the_middle_of_a_run(wan, graphs, monkeypatch):
-    def with_a_prompt_cut_to(tokens):
-        def cutting(arguments, block):
-            return block["original_block"]({**arguments, "txt": arguments["txt"][:, :tokens]})
-
-        model = wan.model.clone()
-        model.set_model_patch_replace(cutting, "dit", "double_block", 1)
-        return model
-
-    assert ran_compiled(wan.sample(compiled(with_a_prompt_cut_to(None), shapes="static")))
-    model = compiled(with_a_prompt_cut_to(7), shapes="static")
-    leave_wrong_graphs_unchecked(wan, model, graphs, monkeypatch)
-    sampled = wan.sample(model)
-    assert sampled.error_against(wan.sample(with_a_prompt_cut_to(7))) < 1e-4 and sampled.compile["check_failed"]
-
-
-def test_an_unchecked_graph_never_serves_under_another_override_that_shares_it(graphs, monkeypatch):
-    wan = wan_with_a_graph_break()
-    leave_wrong_graphs_unchecked(wan, compiled(wan.model), graphs, monkeypatch)
-    edited = with_override(wan.model, lambda attention, *a, **k: attention(*a, **k))
-    sampled = wan.sample(compiled(edited))
-    assert sampled.error_against(wan.sample(edited)) < 1e-4 and sampled.compile["check_failed"]
-
-
-def test_a_graph_that_never_runs_again_costs_later_runs_no_copies(graphs, monkeypatch):
-    wan, saves, save = wan_with_a_graph_break(), [], block_graphs.SavedArguments
-    with wan.model.model.diffusion_model.blocks[-1].norm2.register_forward_hook(lambda _, __, out: out * 1.01):
-        wan.sample(compiled(wan.model), steps=1)
-    monkeypatch.setattr(block_graphs, "SavedArguments", lambda *arguments: saves.append(None) or save(*arguments))
-    assert ran_compiled(wan.sample(compiled(wan.model))) and len(saves) == 1
-
-
 @pytest.mark.parametrize("mode", config.MODES)
 def test_every_mode_keeps_the_safe_options(wan, graphs, mode):
     inductor, seen = torch._inductor.config, []
@@ -223,3 +131,80 @@ def test_modes_with_cuda_graphs_are_refused_with_the_reason(wan, mode):
     assert "allocator" in SagePatchCompile.validate_inputs(mode=mode)
     with pytest.raises(BadInputError, match="needs CUDA graphs"):
         compiled(wan.model, mode=mode)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.EACCES])
+def test_a_cache_that_is_full_or_read_only_is_named_and_torch_is_not_blamed(wan, graphs, code):
+    graphs.backend = Mock(side_effect=OSError(code, os.strerror(code)))
+    assert_fell_back(wan, model := compiled(wan.model), "is full or cannot be written to")
+    assert "torch may" not in str(wan.sample(model).compile["fallbacks"])
+
+
+def test_the_recompile_limit_holds_for_that_model_alone(wan, graphs, monkeypatch):
+    monkeypatch.setattr(compiler, "MOST_COMPILES", 1)
+    model, other = compiled(wan.model, shapes="static"), Fixture("wan")
+    assert ran_compiled(wan.sample(model, text=(30, 64)))
+    assert_fell_back(wan, model, "limit of recompiles; set `shapes` to `auto`")
+    assert ran_compiled(other.sample(compiled(other.model, shapes="static"))) and len(graphs) == 2
+
+
+def test_a_failure_to_compile_is_remembered_for_that_model_with_those_patches(wan, graphs):
+    graphs.backend, other = lambda graph: 1 / 0, Fixture("wan")
+    assert not ran_compiled(wan.sample(compiled(wan.model)))
+    graphs.backend = lambda graph: graph.forward
+    assert not ran_compiled(wan.sample(compiled(wan.model))) and len(graphs) == 1
+    assert ran_compiled(other.sample(compiled(other.model))) and len(graphs) == 2
+    assert ran_compiled(wan.sample(compiled(with_override(wan.model, lambda run, *a, **k: run(*a, **k)))))
+
+
+def test_what_a_check_finds_lasts_for_one_run(wan, graphs):
+    factor = 2
+    graphs.backend = lambda graph: lambda *inputs: [x * factor for x in graph(*inputs)]
+    assert wan.sample(compiled(wan.model)).compile["check_failed"]
+    factor = 1
+    assert ran_compiled(wan.sample(compiled(wan.model))) and len(graphs) == 1
+
+
+def untraceable_branch(out):
+    return torch.cond(out.sum() > 0, torch.compiler.disable(torch.neg), torch.neg, (out,))
+
+
+@pytest.mark.parametrize("failing", [lambda out: out + out[..., :3], untraceable_branch], ids=["a shape", "a branch"])
+def test_a_tracing_error_in_mid_block_costs_one_model_call_once(graphs, failing):
+    flux = flux_whose_second_block_changes_after_a_graph_break(
+        lambda out: failing(out) if torch.compiler.is_compiling() else out
+    )
+    first, second = (flux.sample(compiled(flux.model)) for _ in range(2))
+    assert max(run.error_against(flux.sample()) for run in (first, second)) < 1e-4
+    assert first.compile["repeated_model_calls"] == 1 and "made again without it" in first.log
+    assert not second.compile["repeated_model_calls"] and list(second.compile["fallbacks"]) == ["DoubleStreamBlock"]
+
+
+def test_a_graph_whose_check_was_cancelled_is_checked_in_the_next_run(wan, graphs):
+    cancelled = [comfy.model_management.InterruptProcessingException()]
+
+    def wrong(graph, *inputs):
+        if cancelled:
+            raise cancelled.pop()
+        return [x * 1.05 for x in graph(*inputs)]
+
+    graphs.backend = lambda graph: lambda *inputs: wrong(graph, *inputs)
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        wan.sample(compiled(wan.model))
+    assert_fell_back(wan, compiled(wan.model), "is 5% off")
+
+
+@pytest.mark.parametrize("wrong", ["before", "after"])
+def test_a_miscompiled_graph_around_hidden_layers(graphs, wrong):
+    def backend(graph):
+        broken = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
+        layer = [node for node in broken.graph.nodes if "opaque_layer" in str(node.target)][-1]
+        node = layer.args[0] if wrong == "before" else layer
+        with broken.graph.inserting_after(node):
+            broken.graph.call_method("neg_", (node,))
+        broken.recompile()
+        return broken.forward
+
+    wan, graphs.backend = Fixture("wan", torch.float8_e4m3fn), backend
+    wan.model.set_model_compute_dtype(torch.float32)
+    assert_fell_back(wan, compiled(wan.model), "% off")

@@ -40,12 +40,11 @@ def test_a_dropped_model_is_freed(graphs, overridden):
     assert weight() is None
 
 
-def test_a_later_nodes_override_is_freed_once_another_has_run(wan):
+def test_a_later_nodes_override_is_freed(wan):
     model = patched(wan.model, "native")
     first = with_override(model, lambda attention, *a, **k: attention(*a, **k))
     override = weakref.ref(first.model_options["transformer_options"]["optimized_attention_override"])
     wan.sample(first)
     del first
-    wan.sample(model)
     collect()
     assert override() is None

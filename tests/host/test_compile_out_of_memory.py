@@ -1,121 +1,31 @@
-"""Checking a new graph takes more memory than the block does. A render that fits without the node still finishes."""
+"""A render that fits without our nodes finishes with them."""
 
 import gc
-import weakref
 
 import pytest
 import torch
 
-from sagepatch.compile_patches import checked_graph, saved_arguments
-from sagepatch.compile_patches import graphs as block_graphs
-from sagepatch.compile_patches.comparison import tensors_in
-from support.host import Fixture, compiled, patched, with_override
+from sagepatch.compile_patches import checked_graph
+from sagepatch.runtime import supervisor
+from support.host import Fixture, compiled, patched, ran_compiled, with_override
 from support.planted import Planted, failing_once, noise
 
 MESSAGE = "too little video memory"
 
 
 def plant_shortage(place, graphs, monkeypatch):
-    if place == "compiled call":
+    if place == "distance":
+        monkeypatch.setattr(checked_graph, "distance", failing_once(checked_graph.distance))
+    elif place == "compiling":
+        graphs.backend = failing_once(lambda graph: graph.forward)
+    else:
         run = failing_once(lambda graph, *inputs: graph(*inputs))
         graphs.backend = lambda graph: lambda *inputs: run(graph, *inputs)
-        return
-    owner, name = {
-        "copying": (block_graphs, "SavedArguments"),
-        "eager call": (block_graphs.BlockCall, "eagerly"),
-        "comparing": (block_graphs, "mismatch"),
-        "copying for a graph": (checked_graph, "_copies"),
-        "comparing a graph": (checked_graph, "mismatch"),
-    }[place]
-    monkeypatch.setattr(owner, name, failing_once(getattr(owner, name)))
 
 
-@pytest.mark.parametrize("place", ["copying", "compiled call", "eager call", "comparing"])
-@pytest.mark.parametrize("name", ["wan", "flux"])  # Flux's blocks add to their inputs in place.
-def test_the_run_finishes_and_the_unchecked_graph_never_serves(small, graphs, monkeypatch, name, place):
-    fixture = small(name)
-    model, expected = compiled(patched(fixture.model, "native")), fixture.sample()
-    plant_shortage(place, graphs, monkeypatch)
-    short, later = fixture.sample(model), fixture.sample(model)
-    assert short.log.count(MESSAGE) == 1 and not short.compile["check_failed"]
-    assert later.compile["eager_calls"] == short.compile["eager_calls"] > 1
-    assert short.error_against(expected) < 1e-4 and later.error_against(expected) < 1e-4
-
-
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])
-@pytest.mark.parametrize("way", ["blocks", "model", "under another override"])
-def test_the_retrys_attention_is_checked_under_its_own_name(wan, graphs, plant, way, error):
-    def short_of_memory(*_):
-        raise error("CUDA error: out of memory")
-
-    plant(Planted(fault=noise))
-    graphs.backend = lambda graph: short_of_memory
-    model = patched(wan.model, "planted")
-    if way == "under another override":
-        model = patched(with_override(wan.model, lambda attention, *a, **k: attention(*a, **k)), "planted")
-    expected, short = wan.sample(model), wan.sample(compiled(model, scope="model" if way == "model" else "blocks"))
-    assert MESSAGE in short.log and short.error_against(wan.sample()) < 1e-4
-    assert short.attention["redone"] == expected.attention["redone"] != []
-
-
-def test_a_retry_after_finished_attention_adds_no_layers(wan, graphs, plant, monkeypatch):
-    plant(Planted(fault=noise))
-    plant_shortage("comparing", graphs, monkeypatch)
-    model = patched(wan.model, "planted")
-    expected, short = wan.sample(model), wan.sample(compiled(model))
-    assert MESSAGE in short.log and short.attention["redone"] == expected.attention["redone"] != []
-
-
-def test_the_copies_and_both_results_are_freed_before_the_retry(wan, graphs, monkeypatch):
-    held, alive_at_the_retry = [], []
-    save, eagerly = saved_arguments.SavedArguments, block_graphs.BlockCall.eagerly
-
-    def saving(*arguments):
-        held.append(weakref.ref(saved := save(*arguments)))
-        return saved
-
-    def comparing(*results):
-        held.extend(map(weakref.ref, tensors_in(results)))
-        raise torch.OutOfMemoryError("CUDA out of memory")
-
-    def watching(call):
-        alive_at_the_retry.append(sum(each() is not None for each in held))
-        return eagerly(call)
-
-    monkeypatch.setattr(block_graphs, "SavedArguments", saving)
-    monkeypatch.setattr(block_graphs, "mismatch", comparing)
-    monkeypatch.setattr(block_graphs.BlockCall, "eagerly", watching)
-    gc.disable()
-    try:
-        wan.sample(compiled(wan.model))
-    finally:
-        gc.enable()
-    assert len(held) == 3 and alive_at_the_retry[:2] == [1, 0]
-
-
-def test_the_retry_holds_no_more_than_any_uncompiled_block(wan, graphs, monkeypatch):
-    """Wan's first block has a strided input, which is made dense for the compiler."""
-    gelu, held = torch.nn.functional.gelu, []
-
-    def counting(x, **options):
-        gc.collect()
-        storages = (each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor)
-        held.append(sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()))
-        return gelu(x, **options)
-
-    def short_of_memory(*_):
-        monkeypatch.setattr(torch.nn.functional, "gelu", counting)
-        raise torch.OutOfMemoryError("CUDA out of memory")
-
-    graphs.backend = lambda graph: short_of_memory
-    wan.sample(compiled(wan.model), steps=1)
-    retry, *later = held
-    assert retry <= min(later)
-
-
-@pytest.mark.parametrize("place", ["copying", "copying for a graph", "compiled call", "comparing a graph"])
-def test_a_patch_that_counts_its_calls_sees_no_more(graphs, monkeypatch, place):
-    flux, calls = Fixture("flux"), []
+@pytest.mark.parametrize("place", ["compiling", "the graph's check", "distance"])
+def test_a_shortage_in_one_off_work_runs_no_patch_twice_and_costs_one_run(graphs, monkeypatch, place):
+    flux, calls = Fixture("flux"), []  # Its blocks add to their inputs in place.
 
     @torch.compiler.disable
     def counting(attention, *args, **kwargs):
@@ -127,9 +37,54 @@ def test_a_patch_that_counts_its_calls_sees_no_more(graphs, monkeypatch, place):
     plant_shortage(place, graphs, monkeypatch)
     short = flux.sample(compiled(model))
     assert short.error_against(expected) < 1e-4 and len(calls) == 2 * expected_calls and MESSAGE in short.log
+    assert not short.compile["check_failed"] and ran_compiled(flux.sample(compiled(model)))
 
 
-def test_a_patch_that_runs_out_itself_is_not_run_again(wan, graphs):
-    attend = failing_once(lambda attention, *args, **kwargs: attention(*args, **kwargs))
+def test_attention_is_still_checked_under_its_own_name(wan, graphs, plant, monkeypatch):
+    plant(Planted(fault=noise))
+    plant_shortage("distance", graphs, monkeypatch)
+    model = patched(wan.model, "planted")
+    expected, short = wan.sample(model), wan.sample(compiled(model))
+    assert MESSAGE in short.log and short.attention["redone"] == expected.attention["redone"] != []
+
+
+def test_no_room_for_the_copies_of_a_model_calls_inputs(wan, monkeypatch):
+    monkeypatch.setattr(supervisor, "SavedInputs", failing_once(supervisor.SavedInputs))
+    sampled = wan.sample(patched(wan.model, "native"))
+    assert torch.equal(sampled.latent, wan.sample().latent) and "ran out of memory" in sampled.log
+
+
+def live_bytes():
+    storages = (each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@pytest.mark.parametrize("nodes", [compiled, lambda model: compiled(patched(model, "native"))], ids=["compile", "both"])
+def test_under_another_override_with_not_one_byte_to_spare(graphs, nodes):
+    """The card is pretended: the override counts the bytes of all live tensors."""
+    wan, seen, limit = Fixture("wan"), [], float("inf")
+
+    @torch.compiler.disable
+    def counting(attention, *args, **kwargs):
+        seen.append(live_bytes())
+        if seen[-1] > limit:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return attention(*args, **kwargs)
+
+    model = with_override(wan.model, counting)
+    wan.sample(nodes(model), steps=1)
+    expected = wan.sample(model, steps=1)
+    gc.collect()
+    seen.clear()
+    wan.sample(model, steps=1)
+    limit = max(seen)
+    sampled = wan.sample(nodes(model), steps=1)
+    assert torch.equal(sampled.latent, expected.latent) and "ran out of memory" in sampled.log
+
+
+def test_a_shortage_that_stock_has_too_reaches_the_user(wan, graphs):
+    def short(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
     with pytest.raises(torch.OutOfMemoryError):
-        wan.sample(compiled(with_override(wan.model, torch.compiler.disable(attend))))
+        wan.sample(compiled(with_override(wan.model, torch.compiler.disable(short))))

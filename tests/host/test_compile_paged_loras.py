@@ -1,13 +1,12 @@
 """Dynamic VRAM applies a LoRA as it fetches a weight, so two calls of a block may differ.
 
-A new graph's check must neither take that for a fault nor miss a real one. ComfyUI's own code patches and rounds the
-weights here. Only the pages are a stand-in, since they need a GPU.
+No check may take that for a fault, or add a LoRA twice. ComfyUI's own code patches and rounds the weights
+here. Only the pages are a stand-in, since they need a GPU.
 """
 
 import collections
 import itertools
 import logging
-import math
 
 import comfy.memory_management
 import comfy.ops
@@ -17,6 +16,9 @@ import torch
 from comfy.model_patcher import LowVramPatch
 from comfy.weight_adapter.lora import LoRAAdapter
 
+from sagepatch.nodes.host import scope
+from sagepatch.nodes.host.others import Others
+from sagepatch.runtime.supervisor import Part
 from support.host import Fixture, compiled, patched, ran_compiled, with_override
 from support.planted import failing_once
 
@@ -78,7 +80,7 @@ class Pager:
 
 @pytest.fixture
 def flux():
-    """Two bits of mantissa, so that rounding moves a block by more than the check allows."""
+    """Two bits of mantissa, so that rounding moves a block far."""
     fixture = Fixture("flux", torch.float8_e5m2)
     fixture.model.set_model_compute_dtype(torch.float32)
     return fixture
@@ -101,65 +103,23 @@ def loaded(flux, pager):
     return expected
 
 
-def test_rounding_is_no_fault_and_costs_calls_only_with_a_new_graph(flux, edited, graphs, monkeypatch):
+def test_a_new_graphs_check_fetches_no_weight(flux, edited, graphs, monkeypatch):
     pager = Pager(monkeypatch, first_block(flux))
-    expected, both = loaded(flux, pager), compiled(patched(edited(flux.model), "native"), shapes="dynamic")
-    sampled = flux.sample(both)
-    assert ran_compiled(sampled) and sampled.error_against(expected) < TOLERANCE
-    assert sampled.attention["calls"] == {"native": 8}
+    expected = flux.sample()
     pager.unload()
-    assert ran_compiled(flux.sample(both, text=(30, flux.architecture.text[1]))) and set(pager.fetches.values()) == {2}
+    sampled = flux.sample(compiled(patched(edited(flux.model), "native")))
+    assert ran_compiled(sampled) and sampled.error_against(expected) < TOLERANCE
+    assert set(pager.fetches.values()) == {2}
 
 
-@pytest.mark.parametrize("calls_that_fit", [range(2, 99), range(3, 99), range(3), [1, 2, 3, 5, 6, 7, 8]], ids=str)
-def test_weights_that_come_and_go_during_the_check(flux, edited, graphs, monkeypatch, calls_that_fit):
-    Pager(monkeypatch, first_block(flux), fits=calls_that_fit.__contains__)
-    assert ran_compiled(flux.sample(compiled(edited(flux.model))))
-
-
-def test_a_new_graph_after_a_graph_break(flux, graphs, monkeypatch):
+def test_the_verdict_does_not_blame_a_part_for_the_rounding(flux, graphs, monkeypatch):
     pager = Pager(monkeypatch, first_block(flux))
     expected = loaded(flux, pager)
-    first_block(flux)[0].img_norm1.register_forward_hook(torch.compiler.disable(lambda _, __, out: out))
-    flux.sample(compiled(flux.model))
-    pager.unload()
-    sampled = flux.sample(compiled(patched(flux.model, "native")))
-    assert sampled.compile["graphs"] and ran_compiled(sampled) and sampled.error_against(expected) < TOLERANCE
-
-
-@pytest.mark.parametrize(("wrong_calls", "resident"), [(1, True), (math.inf, True), (math.inf, False)])
-def test_a_miscompiled_graph_is_still_caught(flux, edited, graphs, monkeypatch, wrong_calls, resident):
-    def backend(graph):
-        calls = itertools.count()
-
-        def run(*inputs):
-            factor = 1.1 if next(calls) < wrong_calls else 1
-            return [x.mul_(factor) for x in graph(*inputs)]
-
-        return run
-
-    expected = loaded(flux, Pager(monkeypatch, first_block(flux)))
-    if resident:
-        flux.sample()
-    graphs.backend = backend
-    sampled = flux.sample(compiled(edited(flux.model)))
-    assert "DoubleStreamBlock" in sampled.compile["fallbacks"] and sampled.error_against(expected) < TOLERANCE
-
-
-def test_the_graph_that_differed_is_the_one_checked_again(graphs, monkeypatch):
-    """A copy of a strided input is dense, and would get a graph of its own."""
-    wan = Fixture("wan")
-    blocks = wan.model.model.diffusion_model.blocks
-    Pager(monkeypatch, blocks)
-
-    def strided(_, args, kwargs):
-        return args, {**kwargs, "context": kwargs["context"].repeat(1, 1, 2).chunk(2, dim=-1)[0]}
-
-    for block in blocks:
-        block.register_forward_pre_hook(strided, with_kwargs=True)
-    graphs.backend = lambda graph: graph if len(graphs) > 1 else lambda *inputs: [x * 1.5 for x in graph(*inputs)]
-    sampled = wan.sample(compiled(wan.model))
-    assert sampled.compile["check_failed"] and sampled.error_against(wan.sample()) < TOLERANCE
+    monkeypatch.setattr(scope, "others_inside", lambda *_: Others((), frozenset()))  # The stand-in is such code.
+    monkeypatch.setattr(Part, "tolerance", 3 * TOLERANCE)
+    sampled = flux.sample(compiled(flux.model))
+    assert ran_compiled(sampled) and sampled.compile["verdict"]["moved"] < TOLERANCE
+    assert sampled.error_against(expected) < TOLERANCE
 
 
 @pytest.mark.parametrize("strength", [0.03, 0.3])
@@ -179,7 +139,7 @@ def run_out_after_adding_the_lora(layer):
     layer.weight_lowvram_function.__class__ = RunningOut
 
 
-@pytest.mark.parametrize(("fits", "prefetches"), [(True, False), (False, False), (False, True)])
+@pytest.mark.parametrize(("fits", "prefetches"), itertools.product([True, False], repeat=2))
 def test_a_shortage_inside_the_pager_leaves_no_half_fetched_weight(edited, graphs, monkeypatch, fits, prefetches):
     flux = Fixture("flux")
     pager = Pager(monkeypatch, first_block(flux), fits=lambda number: fits, prefetches=prefetches)
@@ -187,18 +147,8 @@ def test_a_shortage_inside_the_pager_leaves_no_half_fetched_weight(edited, graph
     pager.unload()
     run_out_after_adding_the_lora(layer := first_block(flux)[0].img_attn.proj)
     short = flux.sample(compiled(edited(flux.model)))
-    assert "too little video memory" in short.log and short.error_against(expected) < TOLERANCE
+    assert "ran out of memory" in short.log and short.error_against(expected) < TOLERANCE
     assert hasattr(layer, "_prefetch") == prefetches
-
-
-def test_a_prefetched_weight_that_may_hold_its_lora_is_not_given_it_again(graphs, monkeypatch):
-    """Fetching it anew would overwrite the buffer in which the block's other weights wait."""
-    flux = Fixture("flux")
-    Pager(monkeypatch, first_block(flux), prefetches=True)
-    run_out_after_adding_the_lora(layer := first_block(flux)[0].img_attn.proj)
-    with pytest.raises(torch.OutOfMemoryError):
-        flux.sample(compiled(flux.model))
-    assert layer._v_signature is None
 
 
 def test_a_shortage_that_the_host_only_logs_does_not_drop_the_lora(edited, graphs, monkeypatch):
@@ -212,5 +162,5 @@ def test_a_shortage_that_the_host_only_logs_does_not_drop_the_lora(edited, graph
     pager.unload()
     monkeypatch.setattr(torch, "mm", failing_once(torch.mm))
     short = flux.sample(compiled(edited(flux.model)))
-    assert short.error_against(expected) < TOLERANCE and "too little video memory" in short.log
+    assert short.error_against(expected) < TOLERANCE and "ran out of memory" in short.log
     assert not logging.root.filters

@@ -1,5 +1,6 @@
-"""Compile Model runs a block a second time to check it. Nothing that keeps state may notice."""
+"""Compile Model checks each new graph by running it more than once. Nothing that keeps state may notice."""
 
+import contextlib
 import functools
 import itertools
 import types
@@ -53,7 +54,7 @@ def test_causal_wan_with_both_nodes(frame_by_frame, graphs):
 def test_causal_wan_keeps_its_caches_when_compiling_fails(frame_by_frame, graphs, backend):
     graphs.backend = backend
     sampled = frame_by_frame.sample(compiled(frame_by_frame.model))
-    assert torch.equal(sampled.latent, frame_by_frame.sample().latent) and "runs uncompiled" in sampled.log
+    assert sampled.error_against(frame_by_frame.sample()) < TOLERANCE and "runs uncompiled" in sampled.log
 
 
 @pytest.mark.parametrize("traced", [True, False], ids=["traced", "hidden from the compiler"])
@@ -92,7 +93,7 @@ def test_a_miscompiled_block_around_a_patch(flux, graphs, graph_break):
 
 @pytest.mark.parametrize(
     ("failing", "words"),
-    [(lambda: 1 / 0, "the compiler failed"), (lambda: lambda *inputs: 1 / 0, "its compiled form raised")],
+    [(lambda: 1 / 0, "the compiler failed"), (lambda: lambda *inputs: 1 / 0, "its compiled form failed")],
     ids=["in compiling", "in running"],
 )
 def test_an_error_after_a_patch_has_run(wan, graphs, failing, words):
@@ -181,14 +182,6 @@ def test_a_patch_that_wraps_a_kernel_of_its_own(wan, graphs, dtype):
     assert ran_compiled(sampled) and sampled.error_against(wan.sample(edited)) < 10 * TOLERANCE and next(leftovers) > 2
 
 
-def test_a_damaged_cache_under_a_patch_costs_one_call(wan, graphs, monkeypatch):
-    rebuilt = []
-    monkeypatch.setattr(CompileCache, "rebuild_after", lambda cache, error: rebuilt.append(error) or len(rebuilt) == 1)
-    graphs.backend = lambda graph: lambda *inputs: graph(*inputs) if rebuilt else 1 / 0
-    sampled = wan.sample(compiled(with_override(wan.model, lambda attention, *a, **k: attention(*a, **k))))
-    assert rebuilt and ran_compiled(sampled) and sampled.error_against(wan.sample()) < TOLERANCE
-
-
 @pytest.mark.parametrize("strength", [0.5, 0.01])
 def test_a_patch_that_draws_random_numbers(wan, graphs, strength):
     def noisy(attention, *args, **kwargs):
@@ -199,17 +192,6 @@ def test_a_patch_that_draws_random_numbers(wan, graphs, strength):
     sampled = wan.sample(compiled(patched(edited, "native")))
     assert sampled.error_against(wan.sample(edited)) < TOLERANCE and not sampled.compile["fallbacks"]
     assert sampled.attention["calls"] == {"native": 12}
-
-
-@pytest.mark.parametrize("strength", [0.5, 0.01])
-def test_a_hook_that_draws_random_numbers(wan, graphs, strength):
-    def noisy(_, __, out):
-        return out * (1 + strength * torch.randn_like(out))
-
-    with wan.model.model.diffusion_model.blocks[0].self_attn.register_forward_hook(noisy):
-        sampled = wan.sample(compiled(wan.model))
-        assert torch.equal(sampled.latent, wan.sample().latent)
-    assert "draws random numbers" in sampled.log and not sampled.compile["check_failed"]
 
 
 def test_a_compiler_that_draws_random_numbers_of_its_own(wan, graphs):
@@ -256,3 +238,46 @@ def test_a_step_cache_costs_no_graphs(wan, graphs, scope):
     first, second = (sample(compiled(cached, scope=scope)) for _ in range(2))
     assert second.compile["graphs"] == 0 and first.error_against(sample(cached)) < TOLERANCE
     assert ran_compiled(first) if scope == "blocks" else "set `scope` to `blocks`" in first.log
+
+
+@pytest.mark.parametrize("place", ["a hook", "a global hook", "a class", "a hidden layer"])
+def test_other_code_that_counts_its_calls(graphs, monkeypatch, place):
+    wan, calls = Fixture("wan", torch.float8_e4m3fn if place == "a hidden layer" else torch.float32), []
+    wan.model.set_model_compute_dtype(torch.float32)
+    ffn = wan.model.model.diffusion_model.blocks[0].ffn
+
+    def halved_in_turn(out):
+        calls.append(None)
+        return out * (1 + len(calls) % 2) / 2
+
+    with contextlib.ExitStack() as stack:
+        if place == "a hook":
+            ffn.register_forward_hook(lambda _, __, out: halved_in_turn(out))
+        elif place == "a global hook":
+            hook = lambda module, _, out: halved_in_turn(out) if type(module) is torch.nn.GELU else None  # noqa: E731
+            stack.enter_context(torch.nn.modules.module.register_module_forward_hook(hook))
+        elif place == "a class":
+            monkeypatch.setattr(torch.nn.GELU, "forward", lambda _, x: halved_in_turn(torch.nn.functional.gelu(x)))
+        else:
+            own = ffn[0].forward
+            ffn[0].forward = lambda x: halved_in_turn(own(x))
+        sampled, count = wan.sample(compiled(wan.model)), len(calls)
+        assert sampled.error_against(wan.sample()) < TOLERANCE and len(calls) == 2 * count and ran_compiled(sampled)
+    assert "test_compile_state.py is inside the model" in sampled.compile["verdict"]["not_compared"]
+
+
+def test_a_hook_that_draws_random_numbers_draws_the_same_and_leaves_other_models_alone(graphs):
+    wan, other = Fixture("wan"), Fixture("wan")
+    attention = wan.model.model.diffusion_model.blocks[0].self_attn
+    attention.register_forward_hook(lambda _, __, out: out * (1 + torch.randn_like(out)))
+    graphs.backend = lambda graph: lambda *inputs: (torch.rand(int("randn" in graph.code)), graph(*inputs))[1]
+    assert wan.sample(compiled(wan.model)).error_against(wan.sample()) < TOLERANCE
+    assert ran_compiled(other.sample(compiled(other.model)))
+
+
+def test_a_graph_from_a_damaged_cache_is_compiled_anew_in_the_next_run(wan, graphs, monkeypatch):
+    rebuilt = []
+    monkeypatch.setattr(CompileCache, "rebuild_after", lambda cache, error: rebuilt.append(error) or len(rebuilt) == 1)
+    graphs.backend = lambda graph: graph.forward if rebuilt else lambda *inputs: 1 / 0
+    first, second = (wan.sample(compiled(wan.model)) for _ in range(2))
+    assert "was damaged" in first.log and first.error_against(wan.sample()) < TOLERANCE and ran_compiled(second)

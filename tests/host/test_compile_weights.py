@@ -12,9 +12,8 @@ import pytest
 import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 
-from sagepatch.compile_patches import config
 from sagepatch.compile_patches.opaque_layers import HiddenLayers
-from support.host import Fixture, compiled, ran_compiled, random_models
+from support.host import Fixture, compiled, patched, ran_compiled, random_models
 from support.tensors import DEVICE
 
 METADATA = {"config": json.dumps({"transformer": {"text_dim": 64}})}
@@ -92,7 +91,7 @@ def test_a_hidden_layer_is_called_directly_and_never_hands_back_its_input():
         return x
 
     x = torch.randn(2, 4, device=DEVICE)
-    with HiddenLayers([torch.nn.LayerNorm(4)], lambda layer: identity).from_the_compiler():
+    with HiddenLayers([torch.nn.LayerNorm(4)], lambda layer: identity):
         out = torch.ops.sagepatch.opaque_layer(x, 0, 4)
     assert torch.equal(out, x) and out.data_ptr() != x.data_ptr()
 
@@ -110,8 +109,15 @@ def test_with_another_compile_node_in_the_chain(graphs, parts, ours_first):
     assert ran_compiled(sampled) != ("another compile node" in sampled.log)
 
 
-def test_another_compile_node_still_falls_back_at_its_recompile_limit(wan, graphs, monkeypatch):
-    monkeypatch.setitem(config.SAFE, (config.DYNAMO, "recompile_limit"), 1)
+def test_another_compile_node_keeps_its_blocks_and_we_compile_the_rest(wan, graphs):
     set_torch_compile_wrapper(model := compiled(wan.model), "eager", keys=["diffusion_model.blocks.0"], dynamic=False)
     for tokens in (10, 11):
-        assert wan.sample(model, text=(tokens, 64)).error_against(wan.sample(text=(tokens, 64))) < 1e-4
+        sampled = wan.sample(model, text=(tokens, 64))
+        assert sampled.error_against(wan.sample(text=(tokens, 64))) < 1e-4 and sampled.compile["compiled_calls"] == 4
+
+
+def test_the_attention_patch_inside_another_nodes_graph_costs_it_no_recompile(wan, graphs):
+    set_torch_compile_wrapper(model := patched(wan.model, "native"), "inductor")
+    runs = [wan.sample(model, steps=3) for _ in range(2)]
+    assert [run.attention["calls"] for run in runs] == [{"native": 18}] * 2 and len(graphs) == 1
+    assert "another compile node" in runs[0].attention["verdict"]["not_compared"]

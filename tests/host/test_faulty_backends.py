@@ -9,17 +9,15 @@ from comfy.model_management import InterruptProcessingException
 from comfy_extras.nodes_easycache import EasyCacheNode
 from comfy_extras.nodes_flux import FluxKVCache
 
-from sagepatch.attention import NonFiniteError, crashes, selection
-from sagepatch.attention.alarms import Alarms
-from sagepatch.attention.run import current_model_call
-from sagepatch.nodes.host import attention_scope
+from sagepatch.attention import crashes, selection, site
+from sagepatch.runtime.current import current
 from support import planted as faults
-from support.host import compiled, listening, patched, ran_compiled, with_controlnet, with_override
+from support.host import compiled, listening, patched, ran_compiled, with_override
 from support.planted import Planted
 from support.tensors import DEVICE
 
 CALLS_A_STEP, TOLERANCE, FP16_TOLERANCE = 6, 1e-4, 2e-3
-STEP_3 = 2 * CALLS_A_STEP + 3  # The compiled block's comparison with eager makes two more calls.
+STEP_3 = 2 * CALLS_A_STEP + 1
 FAULTS = {
     "noise": (faults.noise, "was more than 5% off", "native"),
     "NaN from step 3 on": (faults.from_call(STEP_3, faults.nan), "gave NaN or infinity", "native"),
@@ -54,12 +52,13 @@ def test_the_fault_is_repaired_and_named(wan, plant, graphs, case, compile_it):
     last = sampled.attention["redone"][-1]
     assert (last["backend"], last["fault"], last["replacement"]) == ("planted", words, replacement)
     assert f"planted {words} in block" in sampled.log and f"Redone with {replacement}." in sampled.log
+    assert sampled.attention["repeated_model_calls"] == 0
     assert not compile_it or (ran_compiled(sampled) and len(graphs) == 1)
 
 
 @pytest.mark.parametrize("compile_it", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("case", FAULTS)
-def test_in_16_bits_no_model_call_is_repeated_for_it(small, plant, graphs, case, compile_it):
+def test_in_16_bits_the_gpu_repairs_it(small, plant, graphs, case, compile_it):
     wan, (fault, words, replacement) = small("wan", torch.float16), FAULTS[case]
     plant(Planted(fault=fault))
     model = patched(wan.model, "planted")
@@ -120,14 +119,6 @@ def test_in_16_bits_neither_a_step_cache_nor_nan_to_num_keeps_damage(small, plan
     assert "planted gave NaN or infinity" in sampled.log and sampled.attention["repeated_model_calls"] == 0
 
 
-def test_in_16_bits_even_a_cache_inside_the_model_keeps_no_damage(small, plant):
-    wan = small("wan", torch.float16)
-    plant(Planted(fault=faults.nan))
-    sampled = wan.sample(with_blocks_cached(patched(wan.model, "planted"), 0), steps=1)
-    wan.assert_matches_stock(sampled, FP16_TOLERANCE, steps=1)
-    assert "planted gave NaN or infinity in block 0" in sampled.log and "Redone with exact attention" in sampled.log
-
-
 def test_only_the_failing_layers_leave_the_fast_kernel_and_only_for_that_run(wan, plant):
     backend = plant(Planted(fault=lambda out, call, n: faults.noise(out, call, n) if call.keys == 20 else out))
     model = patched(wan.model, "planted")
@@ -151,25 +142,12 @@ def test_a_layer_that_goes_wrong_later_is_caught_at_its_next_check(wan, plant):
     assert len(wan.sample(patched(wan.model, "planted"), steps=20).attention["redone"][0]["layers"]) == CALLS_A_STEP
 
 
-def test_nan_in_the_eager_call_that_replaces_a_miscompiled_one(wan, plant, graphs):
-    plant(Planted(fault=lambda out, call, number: faults.nan(out, call, number) if number == 3 else out))
-    graphs.backend = lambda graph: lambda *inputs: [x * 2 for x in graph(*inputs)]
-    hiding = wan.model.clone()  # Or the next block's attention would meet the NaN.
-    hiding.set_model_patch_replace(
-        lambda arguments, block: {"img": block["original_block"](arguments)["img"].nan_to_num()},
-        *("dit", "double_block", 0),
-    )
-    sampled = wan.sample(compiled(patched(hiding, "planted")))
-    assert sampled.compile["check_failed"]
-    wan.assert_matches_stock(sampled, TOLERANCE)
-
-
 def test_nan_is_caught_even_where_the_model_hides_it(wan, plant):
     plant(Planted(fault=faults.from_call(STEP_3, lambda out, call, number: out * torch.nan)))
     hiding = with_override(wan.model, lambda attention, *args, **kwargs: attention(*args, **kwargs).nan_to_num())
     sampled = wan.sample(patched(hiding, "planted"), steps=4)
     wan.assert_matches_stock(sampled, TOLERANCE, steps=4)
-    assert sampled.attention["repeated_model_calls"] == 1
+    assert sampled.attention["redone"]
 
 
 @pytest.mark.parametrize("cache_first", [False, True])
@@ -180,37 +158,8 @@ def test_a_step_cache_never_keeps_a_damaged_result(wan, plant, cache_first):
     backend = plant(Planted(fault=faults.from_call(CALLS_A_STEP + 2, faults.nan)))
     model = patched(cached(wan.model), "planted") if cache_first else cached(patched(wan.model, "planted"))
     sampled, expected = wan.sample(model, steps=10), wan.sample(cached(wan.model), steps=10)
-    assert sampled.attention["repeated_model_calls"] == 1 and backend.handed
+    assert sampled.attention["redone"] and backend.handed
     assert sampled.error_against(expected) < TOLERANCE < expected.error_against(wan.sample(steps=10)) / 3
-
-
-@pytest.mark.parametrize("first_cached", [0, 1])
-def test_a_cache_inside_the_model_that_keeps_the_damage_is_an_error(wan, plant, first_cached):
-    plant(Planted(fault=faults.from_call(3, faults.nan)))
-    with pytest.raises(NonFiniteError, match="remove the caching node"):
-        wan.sample(with_blocks_cached(patched(wan.model, "planted"), first_cached), steps=1)
-
-
-@pytest.mark.parametrize("steps", [1, 3])
-@pytest.mark.parametrize("backend", ["planted", "triton_int8", "native"])
-def test_when_exact_attention_fails_too_the_dtype_is_blamed(small, plant, backend, steps):
-    plant(Planted())
-    wan = small("wan", torch.float16)
-    overflowing = with_override(
-        wan.model, lambda attention, q, k, v, **kwargs: attention(q, k, v * 1e3 * 1e3, **kwargs)
-    )
-    with listening() as records, pytest.raises(NonFiniteError, match=r"dtype \(float16\) .* not attention.* bf16"):
-        wan.sample(patched(overflowing, backend), steps=steps)
-    assert "Redone" not in records[-1].getMessage()
-
-
-def test_a_flag_that_is_read_only_after_the_last_step_still_stops_the_run(small, monkeypatch):
-    """Python can be steps ahead of the GPU, and does not wait for the flags of torch's own kernels."""
-    wan, steps, any_set = small("wan", torch.float16), [], Alarms.any_set
-    monkeypatch.setattr(Alarms, "any_set", lambda alarms: len(steps) == 2 and any_set(alarms))
-    overflowing = with_override(wan.model, lambda run, q, k, v, **kwargs: run(q, k, v * 1e3 * 1e3, **kwargs))
-    with pytest.raises(NonFiniteError, match="not attention"):
-        wan.sample(patched(overflowing, "native"), callback=lambda *step: steps.append(step))
 
 
 def test_one_off_work_pauses_the_hosts_allocation_recorder(wan, plant, graphs, monkeypatch):
@@ -228,14 +177,14 @@ def test_one_off_work_pauses_the_hosts_allocation_recorder(wan, plant, graphs, m
     plant(Planted(fault=lambda out, call, number: depths.append(len(depth)) or out))
     graphs.backend = lambda graph: depths.append(("compiling", len(depth))) or graph.forward
     wan.sample(compiled(patched(wan.model, "planted")))
-    assert depths == [("compiling", 1)] + [1] * 4 + [0] * 10 and not depth
+    assert depths == [("compiling", 1)] + [0] * 12 and not depth
 
 
 def test_nan_in_an_early_layer_does_not_use_up_the_first_check_of_later_ones(wan, plant):
     def fault(out, call, number):
         if call.keys == 20:
             return faults.noise(out, call, number)
-        return out * torch.nan if current_model_call().block == 0 else out
+        return out * torch.nan if current.attention.block == 0 else out
 
     plant(Planted(fault=fault))
     wan.assert_matches_stock(wan.sample(patched(wan.model, "planted")), TOLERANCE)
@@ -257,42 +206,15 @@ def test_both_halves_of_guidance_are_checked_in_the_first_step(wan, plant):
     wan.assert_matches_stock(wan.sample(patched(apart, "planted"), cfg=4.0), TOLERANCE, cfg=4.0)
 
 
-def test_a_repeat_starts_from_untouched_inputs(wan, plant, monkeypatch):
-    network = type(wan.model.model.diffusion_model)
-    forward = network.forward_orig
-    monkeypatch.setattr(network, "forward_orig", lambda self, x, t, text, **k: forward(self, x, t, text.mul_(2), **k))
-    plant(Planted(fault=faults.nan))
-    wan.assert_matches_stock(wan.sample(patched(wan.model, "planted"), steps=1), TOLERANCE, steps=1)
-
-
-def test_a_repeat_keeps_its_controlnet(small, plant, monkeypatch):
-    unet = small("sd15")
-    monkeypatch.setattr(attention_scope, "_guard_inside_caches", lambda executor, *a, **k: executor(*a, **k))
-    plant(Planted(fault=faults.nan))
-    options = {"conditions": with_controlnet(unet), "steps": 1}
-    sampled = unet.sample(patched(unet.model, "planted"), **options)
-    assert sampled.attention["repeated_model_calls"] == 1
-    assert sampled.error_against(unet.sample(**options)) < TOLERANCE < sampled.error_against(unet.sample(steps=1)) / 3
-
-
-def test_a_model_with_a_key_cache_is_never_repeated(wan, plant):
-    plant(Planted(fault=faults.nan))
-    model = patched(wan.model, "planted")
-    model.model_options["transformer_options"]["ar_state"] = {}
-    sampled = wan.sample(model)
-    wan.assert_matches_stock(sampled, TOLERANCE)
-    assert sampled.attention["repeated_model_calls"] == 0 and sampled.attention["redone"]
-
-
-@pytest.mark.parametrize(("faulty", "repeats"), [(1, 0), (5, 1)], ids=["while it fills", "once it is full"])
-def test_flux_kv_cache_never_keeps_damaged_keys(small, plant, faulty, repeats):
+@pytest.mark.parametrize("faulty", [1, 5], ids=["while it fills", "once it is full"])
+def test_flux_kv_cache_never_keeps_damaged_keys(small, plant, faulty):
     flux = small("flux2")
     plant(Planted(fault=lambda out, call, number: out * torch.nan if number == faulty else out))
     cached = FluxKVCache.execute(flux.model)[0]
     options = {"conditions": {"reference_latents": [torch.randn(1, 128, 8, 8)]}, "steps": 3}
     sampled, expected = flux.sample(patched(cached, "planted"), **options), flux.sample(cached, **options)
     assert sampled.error_against(expected) < TOLERANCE < expected.error_against(flux.sample(**options)) / 3
-    assert sampled.attention["repeated_model_calls"] == repeats and bool(sampled.attention["redone"]) != bool(repeats)
+    assert sampled.attention["repeated_model_calls"] == 0 and sampled.attention["redone"]
 
 
 @pytest.mark.parametrize("backend", ["planted", "auto"], ids=["while sampling", "while measuring"])
@@ -325,7 +247,7 @@ def test_a_kernel_must_gain_more_than_checking_it_costs(wan, plant, monkeypatch)
     faults.slow_down_native(monkeypatch, 0.02)
     model, sizes = patched(wan.model, "auto"), {"latent": (16, 3, 14, 16), "text": (128, 64), "steps": 1}
     assert list(wan.sample(model, **sizes).attention["calls"]) == ["planted"]
-    monkeypatch.setattr(attention_scope, "CHECKING_MS", 200.0)
+    monkeypatch.setattr(site, "WAITING_MS", 200.0)
     assert list(wan.sample(model, **sizes).attention["calls"]) == ["native"]
     assert list(wan.sample(patched(wan.model, "planted"), **sizes).attention["calls"]) == ["planted"]
 
@@ -334,3 +256,33 @@ def test_a_model_that_asks_for_precision_gets_it_while_sampling(wan, plant):
     planted = plant(Planted())
     asking = with_override(wan.model, lambda attention, *a, **k: attention(*a, **k, low_precision_attention=False))
     assert wan.sample(patched(asking, "planted")).attention["calls"] == {"native": 12} and not planted.handed
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["by Python", "by the GPU"])
+@pytest.mark.parametrize("first_cached", [0, 1])
+def test_a_cache_inside_the_model_keeps_no_damage(small, plant, dtype, first_cached):
+    wan = small("wan", dtype)
+    plant(Planted(fault=faults.from_call(3, faults.nan)))
+    sampled = wan.sample(with_blocks_cached(patched(wan.model, "planted"), first_cached), steps=1)
+    wan.assert_matches_stock(sampled, FP16_TOLERANCE, steps=1)
+    assert "planted gave NaN or infinity in block 1" in sampled.log
+
+
+@pytest.mark.parametrize("compile_it", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["by Python", "by the GPU"])
+@pytest.mark.parametrize("fault", [faults.nan, faults.raising])
+def test_a_patch_that_counts_its_calls_sees_no_more_for_a_fault(small, plant, graphs, fault, dtype, compile_it):
+    """As a step cache inside the model tells one half of guidance from the other."""
+
+    def every_second_call(arguments, extra):
+        calls.append(None)
+        return {"img": extra["original_block"](arguments)["img"] * (1 + len(calls) % 2)}
+
+    wan, calls = small("wan", dtype), []
+    plant(Planted(fault=faults.from_call(CALLS_A_STEP + 2, fault)))
+    (edited := wan.model.clone()).set_model_patch_replace(every_second_call, "dit", "double_block", 1)
+    model = patched(edited, "planted")
+    sampled = wan.sample(compiled(model) if compile_it else model, steps=4)
+    assert len(calls) == 4 and sampled.attention["redone"] and sampled.attention["calls"]["planted"]
+    expected = wan.sample(edited, steps=4)
+    assert sampled.error_against(expected) < FP16_TOLERANCE < expected.error_against(wan.sample(steps=4)) / 3

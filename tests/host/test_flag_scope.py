@@ -15,7 +15,7 @@ from comfy_extras.nodes_model_patch import ZImageControlPatch
 from sagepatch.attention import recording
 from sagepatch.attention.backends import BACKENDS
 from sagepatch.nodes.host.flag import early_start, launch_flag
-from support.host import listening, with_controlnet, with_override
+from support.host import kept, listening, with_controlnet, with_override
 from support.planted import Planted
 
 
@@ -42,7 +42,7 @@ def take_over(plant, monkeypatch):
 def test_controlnets_and_whatever_runs_outside_the_model_stay_exact(small, plant, take_over):
     unet, planted = small("sd15"), plant(Planted())
     assert "sageattention is not installed, so --use-sage-attention uses SagePatch's own" in take_over("planted")
-    assert unet.sample(conditions=with_controlnet(unet)).attention["calls"] == {"planted": 12}
+    assert unet.sample(kept(unet.model), conditions=with_controlnet(unet)).attention["calls"] == {"planted": 12}
     with recording() as report:  # As a VAE or a text encoder calls it.
         host.optimized_attention(*torch.randn(3, 1, 200, 64), 2)
     assert not report.calls and len(planted.handed) == 12
@@ -50,7 +50,7 @@ def test_controlnets_and_whatever_runs_outside_the_model_stay_exact(small, plant
 
 def test_a_bad_setting_is_named_and_ignored(wan, take_over):
     assert "SAGEPATCH_LAUNCH_FLAG is ignored. Unknown backend 'fastest'" in take_over("fastest")
-    assert sum(wan.sample().attention["calls"].values()) == 12
+    assert sum(wan.sample(kept(wan.model)).attention["calls"].values()) == 12
 
 
 def test_a_controlnet_that_runs_as_a_patch_stays_exact(small, plant, take_over):
@@ -64,7 +64,7 @@ def test_a_controlnet_that_runs_as_a_patch_stays_exact(small, plant, take_over):
     controlled.set_model_double_block_patch(patch)
     plant(Planted())
     take_over("planted")
-    plain, sampled = fixture.sample(**size), fixture.sample(controlled, **size)
+    plain, sampled = fixture.sample(kept(fixture.model), **size), fixture.sample(controlled, **size)
     assert sampled.attention["calls"] == plain.attention["calls"] and sampled.error_against(plain) > 0.001
 
 

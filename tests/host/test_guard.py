@@ -6,9 +6,10 @@ import comfy.model_management
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
+from comfy_api.torch_helpers import set_torch_compile_wrapper
 
 from sagepatch.compile_patches import config
-from support.host import Fixture, compiled, guarded
+from support.host import Fixture, compiled, guarded, with_override
 
 matmul = torch.backends.cuda.matmul
 
@@ -115,3 +116,14 @@ def test_it_says_when_fast_has_put_a_bf16_model_into_fp16(small, monkeypatch):
     monkeypatch.setattr(comfy.model_management, "PRIORITIZE_FP16", True)
     assert words not in small("flux").sample(guarded(small("flux").model)).log
     assert words in half.sample(guarded(half.model)).log
+
+
+def test_our_own_graphs_are_never_taken_for_unguarded_ones(graphs):
+    broken = torch.compiler.disable(lambda attention, *args, **kwargs: attention(*args, **kwargs))
+    wan, half = Fixture("wan"), Fixture("wan", torch.float16)
+    wan.sample(compiled(with_override(wan.model, broken)), steps=1)
+    assert "without the guard" not in half.sample(compiled(half.model), steps=1).log
+    set_torch_compile_wrapper(theirs := wan.model.clone(), "eager")
+    wan.sample(theirs, steps=1)
+    wan.sample(guarded(wan.model), steps=1)
+    assert "without the guard" in half.sample(guarded(half.model), steps=1).log

@@ -8,7 +8,9 @@ from comfy.ldm.modules import attention as host
 from comfy_extras.nodes_hypertile import HyperTile
 
 from sagepatch.attention import recording
-from support.host import patched, with_override
+from sagepatch.attention.request import Request
+from sagepatch.nodes.host.hook import OVERRIDE, Override
+from support.host import compiled, patched, ran_compiled, with_override
 from support.planted import Planted
 from support.tensors import DEVICE
 
@@ -17,8 +19,8 @@ def normal(*shape):
     return torch.randn(shape, device=DEVICE)
 
 
-def options_of(model):
-    return model.model_options["transformer_options"]
+def options_for(backend, **request):
+    return {OVERRIDE: Override(request=Request(backend, **request))}
 
 
 PACKED, SPLIT = [(2, 30, 128), (2, 50, 128), (2, 50, 128)], [(2, 4, 30, 32), (2, 4, 50, 32), (2, 4, 50, 32)]
@@ -41,13 +43,13 @@ CALLS = {
 
 
 @pytest.mark.parametrize("case", CALLS)
-def test_every_argument_is_honoured(wan, plant, case):
+def test_every_argument_is_honoured(plant, case):
     planted, (shapes, keywords) = plant(Planted()), CALLS[case]
     tensors = [normal(*shape) for shape in shapes]
     if "mask" in keywords:
         keywords = {"mask": normal(*keywords["mask"]) * 3}
     expected = host.attention_pytorch(*tensors, 4, **keywords)
-    options = options_of(patched(wan.model, "planted"))
+    options = options_for("planted")
     torch.testing.assert_close(
         host.attention_pytorch(*tensors, heads=4, transformer_options=options, **keywords), expected
     )
@@ -63,23 +65,23 @@ def test_hypertile_which_tiles_only_the_queries(small, cfg):
     assert unet.sample(**options).error_against(expected) > 0.01
 
 
-def test_a_positional_boolean_mask(wan):
+def test_a_positional_boolean_mask():
     tensors, mask = [normal(*shape) for shape in PACKED], normal(2, 1, 50) > 0
-    out = host.attention_pytorch(*tensors, 4, mask, transformer_options=options_of(patched(wan.model, "native")))
+    out = host.attention_pytorch(*tensors, 4, mask, transformer_options=options_for("native"))
     torch.testing.assert_close(out, host.attention_pytorch(*tensors, 4, mask))
 
 
 @pytest.mark.parametrize("keyword", [{"low_precision_attention": False}, {"attn_precision": torch.float32}])
-def test_a_model_that_asks_for_precision_gets_it(wan, keyword):
+def test_a_model_that_asks_for_precision_gets_it(keyword):
     with recording() as report:
-        options = options_of(patched(wan.model))
+        options = options_for("triton_int8")
         host.attention_pytorch(*(normal(*shape) for shape in PACKED), 4, transformer_options=options, **keyword)
     assert report.calls_by_backend() == {"native": 1}
 
 
-def test_training_keeps_its_gradients(wan):
+def test_training_keeps_its_gradients():
     q, k, v = (normal(*shape).requires_grad_() for shape in PACKED)
-    host.attention_pytorch(q, k, v, 4, transformer_options=options_of(patched(wan.model))).sum().backward()
+    host.attention_pytorch(q, k, v, 4, transformer_options=options_for("triton_int8")).sum().backward()
     assert q.grad.any()
 
 
@@ -96,11 +98,11 @@ def test_another_override_keeps_working_with_our_kernel_under_it(wan, plant, our
     assert sampled.error_against(expected) < 1e-4 and expected.error_against(wan.sample()) > 0.1
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("compile_it", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize(("layout", "permute_fix"), list(itertools.product(["auto", "NHD", "HND"], ["auto", "always"])))
-def test_what_a_kernel_is_handed(wan, plant, layout, permute_fix, compiled):
+def test_what_a_kernel_is_handed(plant, layout, permute_fix, compile_it):
     planted = plant(Planted())
-    options = options_of(patched(wan.model, "planted", layout=layout, permute_fix=permute_fix))
+    options = options_for("planted", layout=layout, permute_fix=permute_fix)
 
     def call(fused, gathered):
         q = fused.view(1, 24, 3, 2, 16).permute(2, 0, 3, 1, 4)[1]  # A permuted HND view, as Flux makes.
@@ -108,7 +110,9 @@ def test_what_a_kernel_is_handed(wan, plant, layout, permute_fix, compiled):
         return host.attention_pytorch(q, k, v, 2, skip_reshape=True, transformer_options=options), (q, k, v)
 
     torch.compiler.reset()
-    out, tensors = (torch.compile(call, fullgraph=True) if compiled else call)(normal(1, 24, 96), normal(3, 2, 40, 16))
+    out, tensors = (torch.compile(call, fullgraph=True) if compile_it else call)(
+        normal(1, 24, 96), normal(3, 2, 40, 16)
+    )
     torch.testing.assert_close(out, host.attention_pytorch(*tensors, 2, skip_reshape=True))
 
     (handed,) = planted.handed
@@ -127,3 +131,17 @@ def test_a_backend_with_one_layout_gets_its_own_and_the_report_says_so(wan, plan
     sampled = wan.sample(patched(wan.model, "planted", layout="NHD"))
     assert {operands.layout for operands in planted.handed} == {"HND"}
     assert "planted has one layout, HND" in sampled.log
+
+
+@pytest.mark.skipif(not hasattr(host, "AttentionTensorContainer"), reason="this ComfyUI hands no inputs over")
+def test_inputs_that_are_handed_over_in_containers(wan, plant, graphs, monkeypatch):
+    def handing_over(q, k, v, **kwargs):
+        return host.optimized_attention(*map(host.AttentionTensorContainer, (q, k, v)), **kwargs)
+
+    plant(Planted())
+    monkeypatch.setattr("comfy.ldm.wan.model.optimized_attention", handing_over)
+    for model in (wan.model, compiled(wan.model, fullgraph=True)):
+        sampled = wan.sample(patched(model, "planted"))
+        assert sampled.attention["calls"] == {"planted": 12}
+        wan.assert_matches_stock(sampled, 1e-4)
+    assert ran_compiled(sampled)

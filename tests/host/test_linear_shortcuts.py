@@ -13,7 +13,7 @@ import pytest
 import torch
 from comfy.model_patcher import LowVramPatch
 
-from sagepatch.nodes.host import compile_scope, fp8_widening, linear_shortcuts, weight_paging
+from sagepatch.nodes.host import compile_part, dynamic_vram, fp8_widening, weight_fetchers
 from support.host import Fixture, compiled, ran_compiled
 from support.tensors import DEVICE
 
@@ -40,7 +40,7 @@ def layer():
 
 
 def trusted_shortcut(layer, x):
-    forward = linear_shortcuts.Shortcuts().through(layer)
+    forward = dynamic_vram.Shortcuts().through(layer)
     assert torch.equal(forward(x), layer(x))
     layer._v_weight.zero_()
     assert torch.equal(forward(x), layer.bias.expand(len(x), -1))
@@ -66,7 +66,7 @@ def test_the_host_serves_whenever_it_has_work_to_do(layer, change):
 
 
 def test_a_host_that_computes_otherwise_is_never_cut_short(layer):
-    x, forward = torch.randn(3, 8), linear_shortcuts.Shortcuts().through(layer)
+    x, forward = torch.randn(3, 8), dynamic_vram.Shortcuts().through(layer)
     layer._v_weight *= 1.0001
     assert all(torch.equal(forward(x), layer(x)) for _ in range(2))
 
@@ -77,27 +77,27 @@ def test_another_packs_code_is_never_skipped(layer, monkeypatch, name, everywher
     owner = comfy.ops if name == "cast_bias_weight" else comfy.ops.disable_weight_init.Linear if everywhere else layer
     original, calls = getattr(owner, name), []
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs))
-    forward = linear_shortcuts.Shortcuts().through(layer)
+    forward = dynamic_vram.Shortcuts().through(layer)
     for _ in range(3):
         forward(torch.randn(3, 8))
     assert len(calls) == 3
 
 
 def test_a_layer_with_a_lora_has_a_trial_of_its_own(layer):
-    x, shortcuts = torch.randn(3, 8), linear_shortcuts.Shortcuts()
+    x, shortcuts = torch.randn(3, 8), dynamic_vram.Shortcuts()
     shortcuts.through(layer)(x)
     layer.weight_lowvram_function, layer._v_weight = object(), layer._v_weight * 2
     assert torch.equal(shortcuts.through(layer)(x), layer(x))
 
 
 def test_our_own_wrapper_on_another_thread_is_no_obstacle(layer):
-    with weight_paging.outside_graphs():
+    with weight_fetchers.outside_graphs():
         trusted_shortcut(layer, torch.randn(3, 8))
 
 
 def test_a_kernel_that_cannot_compile_leaves_the_layer_to_the_host(layer, monkeypatch):
-    monkeypatch.setattr(linear_shortcuts, "_product", lambda *_: 1 / 0)
-    x, forward = torch.randn(3, 8), linear_shortcuts.Shortcuts().through(layer)
+    monkeypatch.setattr(dynamic_vram, "_product", lambda *_: 1 / 0)
+    x, forward = torch.randn(3, 8), dynamic_vram.Shortcuts().through(layer)
     assert all(torch.equal(forward(x), layer(x)) for _ in range(2)) and layer._v[0].pins == 0
 
 
@@ -149,8 +149,8 @@ def paged(layer, monkeypatch):
 
     layer._v_signature = layer._v[0].signature = None
     pin(layer, layer.weight, layer.bias)
-    monkeypatch.setattr(linear_shortcuts, "_pages_to", lambda x: True)
-    monkeypatch.setattr(linear_shortcuts, "_is_the_hosts_plain_linear", lambda layer: True)
+    monkeypatch.setattr(dynamic_vram, "_pages_to", lambda x: True)
+    monkeypatch.setattr(dynamic_vram, "_is_the_hosts_plain_linear", lambda layer: True)
     monkeypatch.setattr(comfy.model_management, "get_offload_stream", lambda device: copying)
     monkeypatch.setattr(comfy.model_management, "current_stream", lambda device: computing)
     monkeypatch.setattr(comfy.model_management, "get_aimdo_cast_buffer", lambda stream, device: paged.buffer)
@@ -158,7 +158,7 @@ def paged(layer, monkeypatch):
     add_lora(layer)
     add_lora(layer, "bias")
     layer.forward = own_forward
-    paged.forward = linear_shortcuts.Shortcuts().through(layer)
+    paged.forward = dynamic_vram.Shortcuts().through(layer)
     paged.forward(torch.randn(3, 8))
     return paged
 
@@ -202,7 +202,7 @@ def test_a_buffer_that_the_host_drops_is_freed(paged):
 
 
 @pytest.mark.parametrize("wide", [torch.float16, torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("narrow", linear_shortcuts.FP8_DTYPES)
+@pytest.mark.parametrize("narrow", dynamic_vram.FP8_DTYPES)
 @pytest.mark.parametrize("biases", [0, 256, 4100])
 def test_every_fp8_value_is_widened_as_torch_does(narrow, wide, biases):
     every = torch.arange(41 * 256, device=DEVICE).to(torch.uint8).view(narrow)
@@ -215,8 +215,8 @@ def test_an_fp8_model_on_a_card_with_fp8(graphs, monkeypatch):
     """Its norms join the graph, and its linear layers are widened by our kernel."""
     flux, widened, kernel = Fixture("flux", torch.float8_e4m3fn), [], fp8_widening.widened
     flux.model.set_model_compute_dtype(torch.float32)  # On a GPU the host would compute in bf16.
-    monkeypatch.setattr(compile_scope, "nvidia_generation", lambda device: 89)
-    monkeypatch.setattr(linear_shortcuts, "_runs_triton", lambda x: True)
+    monkeypatch.setattr(compile_part, "nvidia_generation", lambda device: 89)
+    monkeypatch.setattr(dynamic_vram, "_runs_triton", lambda x: True)
     monkeypatch.setattr(fp8_widening, "widened", lambda *given: widened.append(1) or kernel(*given))
     sampled = flux.sample(compiled(flux.model, fullgraph=True), steps=1)
     assert ran_compiled(sampled) and sampled.error_against(flux.sample(steps=1)) < 1e-4

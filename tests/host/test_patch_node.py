@@ -13,12 +13,13 @@ from support.host import compiled, patched, ran_compiled, with_override
 from support.planted import Planted
 
 
-def test_only_the_clone_is_patched(wan):
+def test_only_the_clone_is_patched(wan, plant):
+    plant(Planted())
     before = wan.sample()
-    assert wan.sample(patched(wan.model)).attention["calls"] == {"triton_int8": 12}
+    assert wan.sample(patched(wan.model, "planted")).attention["calls"] == {"planted": 12}
     after = wan.sample()
     assert torch.equal(before.latent, after.latent) and after.log == ""
-    assert not any(module._forward_pre_hooks for module in wan.model.model.modules())
+    assert not any("forward" in vars(module) for module in wan.model.model.modules())
 
 
 def test_the_later_of_two_nodes_wins(wan, plant):

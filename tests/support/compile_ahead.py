@@ -19,7 +19,7 @@ from triton.runtime.jit import JITFunction
 
 runpy.run_path(str(Path(__file__).parents[2] / "__init__.py"))["_import"]("attention")
 from sagepatch.attention.call import Call  # noqa: E402
-from sagepatch.attention.kernels import exact, launch  # noqa: E402
+from sagepatch.attention.kernels import launch, redo  # noqa: E402
 
 
 class AbsentGpu:
@@ -65,7 +65,7 @@ def compile_case(generation, fp8, head_dim, options):
         out, _ = launch.quantised_attention(call, fp8, tiles)
         if not options:
             flag = torch.zeros(1, dtype=torch.int32)
-            exact.redo_if_failed(call, out, flag, torch.zeros(1), 0.05, flag)
+            redo.redo_if_failed(call, out, flag, torch.zeros(1), 0.05, flag)
         for kernel in compiled:
             case = [generation, fp8, head_dim, options]
             yield {"case": case, "tiles": tiles.name, "kernel": kernel.name, **usage(kernel)}

@@ -20,7 +20,7 @@ import comfy.sample  # noqa: E402
 from comfy.cldm.cldm import ControlNet  # noqa: E402
 
 from sagepatch.cli.instruments import random_models  # noqa: E402
-from sagepatch.cli.instruments.instrument_nodes import TrialAttention  # noqa: E402
+from sagepatch.cli.instruments.instrument_nodes import KeepParts, TrialAttention  # noqa: E402
 from sagepatch.nodes.attention_patch import SagePatchAttention  # noqa: E402
 from sagepatch.nodes.compile_model import SagePatchCompile  # noqa: E402
 from sagepatch.nodes.fp16_guard import SagePatchFP16Guard  # noqa: E402
@@ -84,12 +84,17 @@ class Fixture:
         assert sampled.error_against(stock) < tolerance
 
 
+def kept(model):
+    """Small models gain nothing, so our nodes would step aside."""
+    return KeepParts.execute(model)[0]
+
+
 def patched(model, backend="triton_int8", **inputs):
-    return SagePatchAttention.execute(model, backend, **inputs)[0]
+    return kept(SagePatchAttention.execute(model, backend, **inputs)[0])
 
 
 def compiled(model, **inputs):
-    return SagePatchCompile.execute(model, **inputs)[0]
+    return kept(SagePatchCompile.execute(model, **inputs)[0])
 
 
 def guarded(model, action="disable"):
@@ -115,4 +120,6 @@ def with_controlnet(unet):
 
 def ran_compiled(sampled):
     report = sampled.compile
-    return report["compiled_calls"] > 0 and report["eager_calls"] == 0 and not report["fallbacks"]
+    return report["compiled_calls"] > 0 and not (
+        report["eager_calls"] or report["fallbacks"] or report["stepped_aside"]
+    )

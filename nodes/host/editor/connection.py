@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from ..packs import kjnodes
-from . import notices, routes
+from . import notices
 
 
 @functools.cache  # A second copy of the pack shares this module, and must not connect again.
@@ -15,9 +15,13 @@ def connect() -> None:
     server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
     if server is None:
         return
-    routes.add_to(server.routes)
-    for replacement in kjnodes.replacements():
-        server.node_replace_manager.register(replacement)
+    with notices.optional("the SagePatch tab"):
+        from . import routes
+
+        routes.add_to(server.routes)
+    with notices.optional("replacing KJNodes' nodes"):
+        for replacement in kjnodes.replacements():
+            server.node_replace_manager.register(replacement)
     sender = _Sender(server)
     notices.listeners.append(sender.send)
     notices.log.addHandler(sender)
@@ -36,6 +40,15 @@ class _Sender(logging.Handler):
             self.send("warning", {"text": record.getMessage().removeprefix("SagePatch: ")})
 
     def send(self, event: str, details: dict[str, Any]) -> None:
+        try:
+            self._send(event, details)
+        except Exception:
+            notices.listeners.remove(self.send)  # Or the warning would come back here.
+            notices.log.removeHandler(self)
+            with notices.optional("the status on the nodes"):
+                raise
+
+    def _send(self, event: str, details: dict[str, Any]) -> None:
         running = list(self._server.prompt_queue.currently_running.values())
         if not running or self._server.client_id is None:
             return

@@ -7,24 +7,38 @@ from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
 
-from comfy_execution.utils import get_executing_context
+from ....runtime.errors import describe, is_gpu_fault
 
 log = logging.getLogger("sagepatch")
 listeners: list[Callable[[str, dict[str, Any]], None]] = []  # Called with an event's name and its details.
 _said: set[str] = set()
-# By kind, since patches nest: a block compiles inside the attention patch's model call.
+# By kind, since nodes nest: the other nodes' runs are inside a comparison.
 _speakers: ContextVar[Mapping[str, str | None]] = ContextVar("sagepatch_speakers", default=MappingProxyType({}))
 
 
+@contextlib.contextmanager
+def optional(feature: str) -> Iterator[None]:
+    """Surrounds a use of ComfyUI's or torch's insides. If they have changed, only that feature is lost."""
+    try:
+        yield
+    except Exception as error:
+        if is_gpu_fault(error):
+            raise
+        say_once(f"{feature} is off, as it does not fit this ComfyUI or torch ({describe(error)}). Update SagePatch.")
+
+
 def executing_node() -> str | None:
-    context = get_executing_context()
-    return None if context is None else context.node_id
+    with optional("the status on the nodes"):
+        from comfy_execution.utils import get_executing_context
+
+        return getattr(get_executing_context(), "node_id", None)
+    return None
 
 
 @contextlib.contextmanager
-def speaking_for(kind: str, node: str | None) -> Iterator[None]:
-    """Progress and reports of that kind, from this thread, are shown on that node."""
-    token = _speakers.set({**_speakers.get(), kind: node})
+def speaking_for(nodes: Mapping[str, str | None]) -> Iterator[None]:
+    """Progress and reports of each kind, from this thread, are shown on that node."""
+    token = _speakers.set({**_speakers.get(), **nodes})
     try:
         yield
     finally:

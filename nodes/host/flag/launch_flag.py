@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import sys
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import comfy.ldm.modules.attention
@@ -12,18 +12,19 @@ import comfy.model_management
 import comfy.sampler_helpers
 from comfy.cli_args import PerformanceFeature, args
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
+from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ....attention.backends import BACKENDS
 from ....attention.backends.base import LibraryError
 from ....attention.request import Request, require
+from ....runtime.current import current, with_current
 from ....runtime.errors import BackendUnavailableError, BadInputError
-from .. import attention_scope, compile_scope, guard_scope
-from ..attention_scope import AttentionScope, AttentionSettings
+from ..attention_part import AttentionSettings
 from ..editor import notices
-from ..hook import OVERRIDE, Attention, running
-from ..scope import Options, Scope, wrappers_for
+from ..hook import OVERRIDE, Attention
+from ..model_call import KEY, Options
+from ..scope import patches_of
 from ..triton_advice import advise_on_triton
 from . import early_start
 
@@ -65,19 +66,17 @@ def _patch_every_run(settings: AttentionSettings) -> None:
     def prepare_with_sagepatch(
         model: ModelPatcher, conds: Any, model_options: Options, *rest: Any, **named: Any
     ) -> Any:
-        def add(key: str, new_scope: Callable[[], Scope]) -> None:
-            for kind, wrapper in wrappers_for(key, new_scope).items():
-                add_wrapper_with_key(kind, key, wrapper, model_options, is_model_options=True)
-
-        own_nodes = model.wrappers.get(WrappersMP.APPLY_MODEL, {})
-        if attention_scope.KEY not in own_nodes:
-            advise_on_triton(settings.request, model.load_device, model.model.get_dtype_inference())
-            add(attention_scope.KEY, functools.partial(AttentionScope, settings))
-        _keep_control_patches_exact(model_options.get("transformer_options", {}))
-        guarded = guard_scope.KEY in own_nodes or compile_scope.KEY in own_nodes
-        if PerformanceFeature.Fp16Accumulation in args.fast and not guarded:
-            add(guard_scope.KEY, functools.partial(guard_scope.GuardScope, "auto"))
-        return prepare(model, conds, model_options, *rest, **named)
+        prepared = prepare(model, conds, model_options, *rest, **named)
+        with notices.optional("--use-sage-attention"):
+            options, patches = model_options["transformer_options"], patches_of(model)
+            if patches.attention is None:
+                advise_on_triton(settings.request, model.load_device, model.model.get_dtype_inference())
+                patches = replace(patches, attention=settings)
+            if PerformanceFeature.Fp16Accumulation in args.fast and not patches.compile:
+                patches = replace(patches, guard=patches.guard or "auto")
+            _keep_control_patches_exact(options)
+            options["wrappers"].setdefault(WrappersMP.OUTER_SAMPLE, {})[KEY] = [patches]
+        return prepared
 
     comfy.sampler_helpers.prepare_model_patcher = prepare_with_sagepatch
 
@@ -89,11 +88,8 @@ class _OutsideTheModel:
         self._patch = patch
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
-        override, running.override = running.override, None
-        try:
+        with with_current(override=None):
             return self._patch(*arguments, **named)
-        finally:
-            running.override = override
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_patch"), name)
@@ -130,8 +126,8 @@ def _with_running_override(original: Attention) -> Attention:
     def attention(*arguments: Any, **named: Any) -> Tensor:
         options = named.get("transformer_options") or {}
         # Outside a model call nothing is running: VAEs, text encoders and ControlNets stay exact.
-        if OVERRIDE not in options and running.override is not None:
-            named["transformer_options"] = {**options, OVERRIDE: running.override}
+        if OVERRIDE not in options and current.override is not None:
+            named["transformer_options"] = {**options, OVERRIDE: current.override}
         return original(*arguments, **named)
 
     return attention

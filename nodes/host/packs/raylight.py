@@ -23,7 +23,7 @@ def is_installed() -> bool:
     import folder_paths
 
     folders = map(Path, folder_paths.get_folder_paths("custom_nodes"))
-    packs = (file.parents[3] for folder in folders for file in folder.glob("*/src/raylight/__init__.py"))
+    packs = (file.parents[2] for folder in folders for file in folder.glob("*/src/raylight/__init__.py"))
     return any(pack.suffix != ".disabled" for pack in packs) or importlib.util.find_spec("raylight") is not None
 
 

@@ -3,72 +3,75 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from typing import Any
 
-from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import WrappersMP
+from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from torch import Tensor
 
 from ....attention.engines import xfuser
 from ....attention.request import Request
-from ....attention.run import ModelCall, Run
+from ....attention.run import Run
 from ....attention.selection import try_out
 from ....runtime.errors import BadInputError
-from .. import allocation_recorder
+from ..attention_part import overridden
 from ..editor import notices
-from ..hook import Overrides
-from ..scope import ModelArguments, Scope, patched_clone
+from ..model_call import add_innermost, options_in, recorder_known
 
-KEY = "sagepatch.attention"
+KEY = "sagepatch.raylight"
+DROPPED_MASK = (
+    "Raylight dropped this model's attention mask, as it does without SagePatch, so the picture differs from one "
+    "GPU's. Use conditioning without masks or padding, or set its ulysses_degree and ring_degree to 0."
+)
 
 
 def patch(model: ModelPatcher | None, settings: tuple[str, ...] | None, xfuser_kernel: str | bool) -> ModelPatcher:
     """Without settings it takes the patch out. `xfuser_kernel` is False where Raylight splits no sequence."""
     if model is None:
         raise BadInputError("Raylight's workers hold no model. Put this node after Raylight's model loader.")
-    if settings is None:
-        clone = model.clone()
-        for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.APPLY_MODEL):
-            clone.remove_wrappers_with_key(kind, KEY)
-        return clone
-    request = Request(*settings)
-    if isinstance(xfuser_kernel, str):
-        xfuser.check(xfuser_kernel)
-    try_out(request, model.load_device, model.model.get_dtype_inference())
-    _let_reports_through()
-    return patched_clone(model, KEY, functools.partial(WorkerScope, request, bool(xfuser_kernel)))
+    clone = model.clone()
+    clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
+    if settings is not None:
+        request = Request(*settings)
+        if isinstance(xfuser_kernel, str):
+            xfuser.check(xfuser_kernel)
+        try_out(request, model.load_device, model.model.get_dtype_inference())
+        _let_reports_through()
+        sample = functools.partial(_sample, request, bool(xfuser_kernel))
+        clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, sample)
+    return clone
 
 
-class WorkerScope(Scope):
-    """Each result is looked at at once. Repeating a model call would leave the other ranks waiting in a collective."""
+def _sample(request: Request, uses_xfuser: bool, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
+    """There is no supervisor: repeating a model call would leave the other ranks waiting in a collective."""
+    run, was_masked = Run(), False
+    run.request, report = request, run.report
 
-    def __init__(self, request: Request, uses_xfuser: bool) -> None:
-        self._request, self._uses_xfuser = request, uses_xfuser
-        self._run = Run(irregular=allocation_recorder.paused)
-        self._overrides = Overrides()
+    def apply_model(executor: WrapperExecutor, *args: Any, **conditions: Any) -> Tensor:
+        nonlocal was_masked
+        if not was_masked and isinstance(mask := conditions.get("attention_mask"), Tensor):
+            was_masked = bool(mask.amin() != mask.amax())
+        # The override is for the attention that Raylight does not split.
+        with recorder_known(), overridden(options_in(args, conditions)), run.model_call():
+            return executor(*args, **conditions)
 
-    @contextlib.contextmanager
-    def around_run(self, model: BaseModel) -> Iterator[None]:
-        report = self._run.report
-        try:
-            with xfuser.installed(*self._request[:2]) if self._uses_xfuser else contextlib.nullcontext():
-                yield
-        except Exception as error:
-            self._run.remember_crash(error)
-            raise
-        if not report.calls:
-            report.add_note("This model's attention passes through neither xfuser nor ComfyUI's attention hook.")
-        if self._run.exact_was_not_finite:
-            report.add_note("Exact attention gives NaN or infinity here too. Check the model's dtype and its inputs.")
-        needs_attention = bool(report.redone) or not report.calls or self._run.exact_was_not_finite
-        notices.publish("attention", report.as_text(), report.as_data(), needs_attention)
-
-    def around_model_call(self, arguments: ModelArguments, proceed: Callable[[], Tensor]) -> Tensor:
-        # For the attention that Raylight does not split.
-        self._overrides.install(arguments.options)
-        with ModelCall(self._run, self._request).as_current():
-            return proceed()
+    add_innermost(executor.class_obj.model_options["transformer_options"], WrappersMP.APPLY_MODEL, apply_model)
+    try:
+        with xfuser.installed(*request[:2]) if uses_xfuser else contextlib.nullcontext():
+            samples = executor(*args, **kwargs)
+    except Exception as error:
+        run.remember_crash(error)
+        raise
+    warnings = {
+        "This model's attention passes through neither xfuser nor ComfyUI's attention hook.": not report.calls,
+        "Exact attention gives NaN or infinity here too. Check the model's dtype and its inputs.": (
+            run.exact_was_not_finite
+        ),
+        DROPPED_MASK: uses_xfuser and was_masked and not any("mask" in shape for _, shape in report.calls),
+    }
+    report.notes += [warning for warning, holds in warnings.items() if holds]
+    notices.publish("attention", report.as_text(), report.as_data(), bool(report.redone) or any(warnings.values()))
+    return samples
 
 
 @functools.cache

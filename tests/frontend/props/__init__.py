@@ -1,7 +1,6 @@
 """A node pack for these tests: loaders with small random models in them, and a node that plants a fault."""
 
 import functools
-import inspect
 import time
 import types
 
@@ -15,7 +14,7 @@ from comfy.patcher_extension import WrappersMP
 
 from sagepatch.attention.backends import BACKENDS
 from sagepatch.cli.instruments import random_models
-from sagepatch.nodes.host import compile_scope
+from sagepatch.nodes.host import scope
 
 MARKUP = '<img src="" id="planted-markup"><b>bold</b>'
 TEXT_TOKENS, TEXT_WIDTH, POOLED_WIDTH = 20, 64, 768
@@ -72,7 +71,8 @@ class SmallCheckpoint:
         return {"required": {"family": (list(FAMILIES),)}}
 
     def load(self, family):
-        return random_models.load(FAMILIES[family]), small_clip(), small_vae(family)
+        # So small a model gains nothing, and our nodes would step aside.
+        return scope.patched(random_models.load(FAMILIES[family]), timed=False), small_clip(), small_vae(family)
 
 
 def with_accumulation(executor, *args, **kwargs):
@@ -150,9 +150,7 @@ class ShowCompileOptions:
         return {"required": {"model": ("MODEL",)}}
 
     def show(self, model):
-        (wrapper,) = model.get_wrappers(WrappersMP.APPLY_MODEL, compile_scope.KEY)
-        scope = inspect.getclosurevars(wrapper).nonlocals["new_scope"]()
-        return {"ui": {"text": [" ".join(map(str, scope._options))]}}
+        return {"ui": {"text": [" ".join(map(str, scope.patches_of(model).compile.options))]}}
 
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (SmallCheckpoint, PlantedFault, ShowCompileOptions)}

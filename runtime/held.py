@@ -28,29 +28,23 @@ class HeldGlobal(Generic[Value]):
         # A value that we did not write is somebody's newer choice.
         return self._saved if self._held and current == self._held[-1] else current
 
-    def hold(self, value: Value) -> None:
+    @contextlib.contextmanager
+    def held_at(self, value: Value) -> Iterator[None]:
         with self._lock:
             self._saved = self._unheld_value()
             self._write(value)
             self._held.append(value)
-
-    def release(self, value: Value) -> None:
-        with self._lock:
-            restored, written = self._unheld_value(), self._held[-1]
-            del self._held[len(self._held) - 1 - self._held[::-1].index(value)]
-            if not self._held:
-                self._write(restored)
-            elif self._held[-1] != written:
-                self._saved = restored
-                self._write(self._held[-1])
-
-    @contextlib.contextmanager
-    def held_at(self, value: Value) -> Iterator[None]:
-        self.hold(value)
         try:
             yield
         finally:
-            self.release(value)
+            with self._lock:
+                restored, written = self._unheld_value(), self._held[-1]
+                del self._held[len(self._held) - 1 - self._held[::-1].index(value)]
+                if not self._held:
+                    self._write(restored)
+                elif self._held[-1] != written:
+                    self._saved = restored
+                    self._write(self._held[-1])
 
 
 def held_attribute(owner: object, name: str) -> HeldGlobal[Any]:

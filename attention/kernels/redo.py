@@ -1,4 +1,4 @@
-"""Exact attention that overwrites an output if a check has failed it, and otherwise ends at once."""
+"""A scan for NaN, and exact attention that overwrites an output if a check has failed it, or else ends at once."""
 
 import math
 
@@ -13,6 +13,7 @@ from .tiles import padded_head_dim
 
 ROWS = KEYS = 64
 MOST_PROGRAMS = 512  # Enough to fill a card. Each has to start even when there is nothing to do.
+SCAN_BLOCK = 8192
 LOWEST_FLOAT = tl.constexpr(-3.4e38)
 
 
@@ -25,11 +26,11 @@ def _product(a, b):
 
 @triton.jit(
     do_not_specialize=["tiles", "heads", "group", "queries", "keys"],
-    do_not_specialize_on_alignment=["alarm", "error", "beyond_repair"],
+    do_not_specialize_on_alignment=["alarm", "error", "exact_not_finite"],
 )
 def redo_exactly(
     q, q_batch, q_token, q_head, q_channel, k, k_batch, k_token, k_head, k_channel,
-    v, v_batch, v_token, v_head, v_channel, out, alarm, error, beyond_repair, bound, scale,
+    v, v_batch, v_token, v_head, v_channel, out, alarm, error, exact_not_finite, bound, scale,
     tiles, heads, group, queries, keys,
     HEAD_DIM: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -58,16 +59,30 @@ def redo_exactly(
         inside = (rows[:, None] < queries) & (channels[None, :] < HEAD_DIM)
         tl.store(out + places[:, None] * HEAD_DIM + channels[None, :], result, mask=inside)
         row_is_bad = tl.sum(result.to(tl.float32) * 0.0, 1) != 0
-        tl.store(beyond_repair + rows * 0, 1, mask=row_is_bad & (rows < queries))
+        tl.store(exact_not_finite + rows * 0, 1, mask=row_is_bad & (rows < queries))
 
 
-def redo_if_failed(call: Call, out: Tensor, alarm: Tensor, error: Tensor, bound: float, beyond_repair: Tensor) -> None:
+def redo_if_failed(
+    call: Call, out: Tensor, alarm: Tensor, error: Tensor, bound: float, exact_not_finite: Tensor
+) -> None:
     """`out` is dense NHD. It has failed if `alarm` is set or `error` is over `bound`."""
     q, k, v = call.q, call.k, call.v
     tiles = call.batch * call.heads * math.ceil(call.queries / ROWS)
     start(
         redo_exactly, min(tiles, MOST_PROGRAMS),
-        q, *q.stride(), k, *k.stride(), v, *v.stride(), out, alarm, error, beyond_repair, bound,
+        q, *q.stride(), k, *k.stride(), v, *v.stride(), out, alarm, error, exact_not_finite, bound,
         call.scale * math.log2(math.e), tiles, call.heads, call.group, call.queries, call.keys,
         call.head_dim, padded_head_dim(call.head_dim), ROWS, KEYS, num_warps=4, num_stages=2,
     )  # fmt: skip
+
+
+@triton.jit(do_not_specialize_on_alignment=["alarm"])
+def _scan(x, alarm, count, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    zeros = tl.load(x + offsets, mask=offsets < count, other=0.0).to(tl.float32) * 0.0
+    tl.store(alarm, 1, mask=tl.sum(zeros) != 0)
+
+
+def flag_non_finite(x: Tensor, alarm: Tensor) -> None:
+    """`x` is dense."""
+    start(_scan, -(-x.numel() // SCAN_BLOCK), x, alarm, x.numel(), SCAN_BLOCK, num_warps=8)

@@ -1,0 +1,129 @@
+"""What Sage Attention Patch adds to a model's calls."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from comfy.model_patcher import ModelPatcher
+
+from ...attention import plan, selection
+from ...attention.precision import Precision
+from ...attention.request import Request
+from ...attention.run import Run
+from ...compile_patches.blocks import find_blocks
+from ...runtime.current import NO_BLOCK, with_current
+from ...runtime.errors import BadInputError
+from ...runtime.forwards import wrapped_forwards
+from ...runtime.supervisor import LEAST_TOLERANCE, Part
+from .block_numbers import numbering, parse_blocks
+from .hook import OVERRIDE, WITHOUT_OTHERS, Override
+from .model_call import HostCall, Options
+from .triton_advice import advise_on_triton
+
+TOLERANCE_IN_BOUNDS = 3  # How far a model's output may move, in multiples of what one attention call may.
+
+
+@dataclass(frozen=True)
+class AttentionSettings:
+    request: Request
+    start_percent: float = 0.0
+    end_percent: float = 1.0
+    exact_blocks: frozenset[int] = frozenset()
+    checks: bool = True  # Off only to measure what checking costs.
+
+
+def checked_settings(
+    model: ModelPatcher, request: Request, start_percent: float, end_percent: float, exact_blocks: str
+) -> AttentionSettings:
+    if not 0 <= start_percent <= end_percent <= 1:
+        raise BadInputError(
+            f"start_percent is {start_percent:g} and end_percent {end_percent:g}. "
+            "Both must be from 0 to 1, and the start no later than the end."
+        )
+    blocks = parse_blocks(exact_blocks, len(find_blocks(model.model.diffusion_model)))
+    advise_on_triton(request, model.load_device, model.model.get_dtype_inference())
+    selection.try_out(request, model.load_device, model.model.get_dtype_inference())
+    return AttentionSettings(request, start_percent, end_percent, blocks)
+
+
+@contextlib.contextmanager
+def overridden(options: Options) -> Iterator[None]:
+    """There is one slot. An override that another node has put there keeps its calls, and gets our kernel to use."""
+    earlier = options.get(OVERRIDE)
+    options[OVERRIDE] = WITHOUT_OTHERS if earlier is None else Override(earlier)
+    try:
+        with with_current(override=WITHOUT_OTHERS, traced_block=NO_BLOCK):
+            yield
+    finally:
+        del options[OVERRIDE]
+        options.update({} if earlier is None else {OVERRIDE: earlier})
+
+
+class AttentionPart(Part):
+    name = "attention"
+
+    def __init__(self, settings: AttentionSettings, call: HostCall) -> None:
+        request, network = settings.request, call.model.diffusion_model
+        self._settings, self.required = settings, request.backend != "auto"
+        bound = Precision[request.precision].bound(torch.bfloat16)
+        self.tolerance = max(LEAST_TOLERANCE, TOLERANCE_IN_BOUNDS * bound)
+        self._numbering = numbering(find_blocks(network))
+        self._takes_image_keys = any("k_img" in dict(module.named_children()) for module in network.modules())
+        self._schedule = Schedule(settings, call)
+        self.met_override = OVERRIDE in call.options
+        self.run, self._trial_run = Run(settings.checks, in_model=True), Run(settings.checks, in_model=True)
+        self._trial_steps = itertools.count()
+
+    def subject(self, device: torch.device) -> object:
+        settings = self._settings
+        builds = selection.builds(settings.request, device)
+        return tuple(settings.request), sorted(settings.exact_blocks), settings.checks, builds
+
+    @contextlib.contextmanager
+    def applied(self, call: HostCall, trial: bool) -> Iterator[None]:
+        run, request = self._trial_run if trial else self.run, self._settings.request
+        if trial:  # It stands for the steps that are in range.
+            run.step, run.request = next(self._trial_steps), request
+        else:
+            run.step, in_range = self._schedule.at(call.options.get("sigmas"))
+            run.request = request if in_range else request.as_exact()
+        run.exact_blocks = self._settings.exact_blocks
+        # Wan I2V's image cross-attention gives NaN when quantised, and ComfyUI 0.30 does not mark it.
+        image = call.conditions.get("clip_fea") if self._takes_image_keys else None
+        run.exact_keys = frozenset(() if image is None else (image.shape[-2],))
+        with overridden(call.options), wrapped_forwards(self._numbering), run.model_call():
+            yield
+
+    def start_over(self) -> None:
+        earlier, self.run = self.run, Run(self._settings.checks, in_model=True)
+        self.run.report.add_preparation(earlier.report)
+        self.run.backends_used = earlier.backends_used
+
+    def was_hindered(self) -> bool:
+        return bool(self.run.report.passed_over) or plan.has_unfinished()
+
+
+class Schedule:
+    """Counts the steps, and knows which lie between start_percent and end_percent."""
+
+    def __init__(self, settings: AttentionSettings, call: HostCall) -> None:
+        self._step, self._sigmas, self._in_range = 0, None, True
+        self._is_settled = (settings.start_percent, settings.end_percent) == (0, 1)
+        if not self._is_settled:
+            to_sigma = call.model.model_sampling.percent_to_sigma
+            self._lowest, self._highest = to_sigma(settings.end_percent), to_sigma(settings.start_percent)
+            planned = call.options["sample_sigmas"].tolist()
+            self._only_falls = planned == sorted(planned, reverse=True)
+
+    def at(self, sigmas: Any) -> tuple[int, bool]:
+        """Reading a sigma waits for the GPU, so it is read once a step, and only while the answer can change."""
+        if sigmas is not self._sigmas:
+            self._step, self._sigmas = self._step + 1, sigmas
+            if not self._is_settled:
+                sigma = sigmas.max().item()
+                self._in_range = self._lowest <= sigma <= self._highest
+                self._is_settled = self._only_falls and (sigma < self._lowest or (self._in_range and not self._lowest))
+        return self._step, self._in_range

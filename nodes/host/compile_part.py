@@ -1,0 +1,154 @@
+"""What Compile Model adds to a model's calls."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import comfy.model_management
+import torch
+from comfy.patcher_extension import WrappersMP
+from torch import Tensor, nn
+
+from ...attention.backends.base import nvidia_generation
+from ...attention.request import check_choice
+from ...compile_patches import config, warm_up
+from ...compile_patches.cache import cache_in
+from ...compile_patches.compiler import Arguments, CompiledModel, Host
+from ...compile_patches.graphs import CompileOptions
+from ...compile_patches.opaque_layers import NORMS
+from ...runtime.errors import OUT_OF_MEMORY, BadInputError
+from ...runtime.forwards import Forward
+from ...runtime.storage import cache_folder
+from ...runtime.supervisor import Part
+from .editor import notices
+from .hook import OVERRIDE
+from .model_call import HostCall, optional_module
+from .others import Others, has_wrappers
+
+ACCUMULATION_CHOICES = ("auto", "disable", "warn")
+SCOPES = ("blocks", "model")
+SHAPES = ("auto", "static", "dynamic")
+PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+UNET_POSITION = ("block", "block_index", "transformer_index", "activations_shape")
+INSIDE_BLOCKS = re.compile("attn|middle_patch|mlp_patch")
+PATCHED = "another node patches it from inside; no action is needed"
+WRAPPED = "another node, such as EasyCache, wraps the whole model; set `scope` to `blocks`"
+# A hidden layer has no backward pass, and a compiled one would go unchecked.
+TRAINING = "it is being trained; no action is needed"
+
+
+class CompileSettings(NamedTuple):
+    options: CompileOptions
+    fp16_accumulation: str
+
+
+def checked_settings(options: CompileOptions, fp16_accumulation: str) -> CompileSettings:
+    check_choice("fp16_accumulation", fp16_accumulation, ACCUMULATION_CHOICES)
+    check_choice("scope", options.scope, SCOPES)
+    check_choice("shapes", options.shapes, SHAPES)
+    if refusal := config.mode_refusal(options.mode):
+        raise BadInputError(refusal)
+    return CompileSettings(options, fp16_accumulation)
+
+
+class CompilePart(Part, Host):
+    name = "compile"
+
+    def __init__(self, options: CompileOptions, call: HostCall, others: Others) -> None:
+        warm_up.wait()
+        config.require_compiler()
+        if lacking := config.missing({**config.SAFE, **config.MODES[options.mode]}):
+            said = f"this torch has no {', '.join(lacking)}. Compiled blocks are checked as ever; no action is needed."
+            notices.say_once(said, logging.INFO)
+        Host.__init__(self, cache_in(cache_folder() / "c"), others.names)
+        self._options, self._network, self._device = options, call.model.diffusion_model, call.device
+        # A norm in the graph fuses with its neighbours, but Triton has an fp8 type only from the RTX 40 series on.
+        self._norm_dtypes = PLAIN_DTYPES + (FP8_DTYPES if nvidia_generation(call.device) >= 89 else ())
+        self._rope = optional_module("rope", "fusing RoPE")
+        self._fetchers = optional_module("weight_fetchers", "compiling blocks that fetch their own weights")
+        pager = optional_module("dynamic_vram", "the short way through paged weights")
+        self._shortcuts = pager and pager.Shortcuts()
+        # Whoever else is inside a UNet block may read its position, which would cost a graph for each block.
+        blocks = [module for module in self._network.modules() if type(module).__name__ == "BasicTransformerBlock"]
+        self._unet_blocks = {block: not others.modules.isdisjoint(block.modules()) for block in blocks}
+        self._compiled = CompiledModel(self._network, options, self)
+        self._is_patched = self._model_is_patched = self._is_overridden = False
+        self._replaced_places: set[object] = set()
+
+    @property
+    def check_failed(self) -> bool:
+        return self.report.check_failed or self.fault not in (None, OUT_OF_MEMORY)
+
+    def subject(self, device: torch.device) -> object:
+        return tuple(self._options)
+
+    @contextlib.contextmanager
+    def applied(self, call: HostCall, trial: bool) -> Iterator[None]:
+        patches, replacements = (call.options.get(kind) or {} for kind in ("patches", "patches_replace"))
+        self._is_patched = any(patches[place] for place in patches if INSIDE_BLOCKS.search(place))
+        self._model_is_patched = any(patches.values()) or any(replacements.values())
+        self._replaced_places = {place for name in ("attn1", "attn2") for place in replacements.get(name, ())}
+        self._is_overridden = OVERRIDE in call.options  # Ours comes later.
+        counts = self.report.compiled_calls, self.report.eager_calls
+        with contextlib.ExitStack() as stack:
+            if self._options.scope == "model" and has_wrappers(call.options, WrappersMP.DIFFUSION_MODEL):
+                self.report.eager_calls += 1
+                self.report.fallbacks[type(self._network).__name__] = WRAPPED
+            else:
+                stack.enter_context(self._compiled.swapped_in())
+            if self._compiled.hides_layers and self._fetchers:
+                stack.enter_context(self._fetchers.outside_graphs())
+            if self._rope:
+                stack.enter_context(self._rope.written_out())
+            yield
+        if trial:
+            self.report.compiled_calls, self.report.eager_calls = counts
+
+    def start_over(self) -> None:
+        self.report.compiled_calls = self.report.eager_calls = 0
+
+    def was_hindered(self) -> bool:
+        return bool(self.report.fallbacks)
+
+    def manages(self, layer: nn.Module) -> bool:
+        weight: Any = layer.weight
+        return (
+            hasattr(layer, "_v")  # Dynamic VRAM pages it in.
+            or bool(getattr(layer, "weight_function", None) or getattr(layer, "bias_function", None))
+            or type(weight) not in (Tensor, nn.Parameter)
+            or weight.device != self._device
+            or weight.dtype not in (self._norm_dtypes if isinstance(layer, NORMS) else PLAIN_DTYPES)
+        )
+
+    def forward_of(self, layer: nn.Module) -> Forward:
+        if self._shortcuts:
+            with notices.optional("the short way through paged weights"):
+                return self._shortcuts.through(layer)
+        return layer.forward
+
+    def prepared(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | str:
+        """Patches can keep state or draw Python's random numbers, which a graph would not follow."""
+        if torch.is_grad_enabled():
+            return TRAINING
+        if self._model_is_patched if block is self._network else self._is_patched:
+            return PATCHED
+        if block in self._unet_blocks:
+            options = dict(kwargs.get("transformer_options", {}))
+            stage = options.get("block") or ()
+            places = (stage, (*stage, options.get("block_index", 0)))
+            if self._unet_blocks[block] or self._is_overridden or not self._replaced_places.isdisjoint(places):
+                return PATCHED
+            for key in UNET_POSITION:  # No patch is for this position, so one graph serves all.
+                options.pop(key, None)
+            kwargs = {**kwargs, "transformer_options": options}
+        # Wan's first block gets a transposed input, which would cost a graph of its own.
+        if args and isinstance(args[0], Tensor) and args[0].ndim == 3:
+            args = (args[0].contiguous(), *args[1:])
+        return args, kwargs
+
+    def compiling(self, what: str) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        notices.progress(f"compiling {what}.")

@@ -1,0 +1,134 @@
+"""Is other people's code inside the model, and whose? Such code may keep state, so in doubt the answer is yes."""
+
+import functools
+import inspect
+import sys
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from comfy.patcher_extension import WrappersMP
+from torch import Tensor, nn
+
+from ...runtime import torch_private
+from .hook import OVERRIDE
+from .model_call import KEY, Options
+
+TRUSTED = frozenset({"comfy", "comfy_extras", "sagepatch", "torch", *sys.stdlib_module_names})
+PLAIN = (type(None), bool, int, float, str, uuid.UUID, torch.device, torch.dtype)
+PATCHES = ("patches", "patches_replace")
+# Options that hold objects which ComfyUI uses only outside the model.
+OUTSIDE = frozenset({"wrappers", "callbacks", "easycache", "context_window"})
+
+
+class Others(NamedTuple):
+    names: tuple[str, ...]
+    modules: frozenset[nn.Module]  # Those that run such code by a hook or a replaced method.
+
+
+def others_inside(network: nn.Module, options: Options, with_wrappers: bool) -> Others:
+    """`with_wrappers` is false if the caller stands inside the wrappers around the network."""
+    names = [f"a hook from {_author(hook)}" for hook in torch_private.global_hooks() if not _is_trusted(hook)]
+    in_class = {cls: _in_class(cls) for cls in dict.fromkeys(map(type, network.modules()))}
+    in_module = {module: _in_module(module) or in_class[type(module)] for module in network.modules()}
+    names += filter(None, in_module.values())
+    names += _in_options(options)
+    if with_wrappers and has_wrappers(options, WrappersMP.DIFFUSION_MODEL):
+        names.append("another node's wrapper")
+    return Others(tuple(dict.fromkeys(names)), frozenset(module for module, name in in_module.items() if name))
+
+
+def has_wrappers(options: Options, kind: str) -> bool:
+    return any(each for key, each in options.get("wrappers", {}).get(kind, {}).items() if key != KEY)
+
+
+def only_comfyui_samples(guider: Any, sampler: Any, model_options: Options) -> bool:
+    """Could sampling begin again without anybody's code, between the sampler and the model, noticing?"""
+    options = model_options["transformer_options"]
+    around_the_run = (WrappersMP.OUTER_SAMPLE, WrappersMP.PREPARE_SAMPLING, WrappersMP.SAMPLER_SAMPLE)
+    return (
+        all(
+            _is_plain(value) or key in ("transformer_options", "to_load_options")
+            for key, value in model_options.items()
+        )
+        and not any(has_wrappers(options, kind) for kind in options["wrappers"] if kind not in around_the_run)
+        and not _in_options(options)
+        and list(options["wrappers"][WrappersMP.SAMPLER_SAMPLE])[-1] == KEY
+        and not any(each for by_key in options.get("callbacks", {}).values() for each in by_key.values())
+        and not any("control" in cond or "gligen" in cond for conds in guider.conds.values() for cond in conds or ())
+        and all(map(_is_trusted, (guider.predict_noise, sampler.sample, getattr(sampler, "sampler_function", sampler))))
+    )
+
+
+def _in_options(options: Options) -> list[str]:
+    names = []
+    for key, value in options.items():
+        if key in PATCHES:
+            names += [f"another node's {place}" for place in value or () if value[place]]
+        elif key == OVERRIDE:
+            names.append(f"an attention override from {_author(value)}")
+        elif key not in OUTSIDE and not isinstance(value, Tensor) and not _is_plain(value):
+            names.append(f"another node's {key}")
+    return names
+
+
+def _in_module(module: nn.Module) -> str | None:
+    if torch_private.is_compiled(module):
+        return "another compile node"
+    for hook in torch_private.hooks_of(module):
+        return f"a hook from {_author(hook)}"
+    for value in vars(module).values():
+        if callable(value) and not isinstance(value, type) and not _is_trusted(value):
+            return f"a method from {_author(value)}"
+    return None
+
+
+def _in_class(cls: type) -> str | None:
+    """Its methods, and the functions in the files that define it."""
+    # A pack's own class for a single layer, such as GGUF's, is only its way to fetch a weight.
+    is_layer = issubclass(cls, nn.Linear | nn.modules.conv._ConvNd | nn.LayerNorm | nn.GroupNorm | nn.Embedding)
+    for base in cls.__mro__[:-1]:
+        names = vars(sys.modules[base.__module__]) if base.__module__.startswith("comfy.") and not is_layer else {}
+        for value in (*vars(base).values(), *names.values()):
+            is_code = inspect.isfunction(value) or isinstance(value, functools.partial | functools.partialmethod)
+            is_layers_own = is_layer and getattr(value, "__globals__", {}).get("__name__") == base.__module__
+            if is_code and not is_layers_own and not _is_trusted(value):
+                return f"code from {_author(value)}"
+    return None
+
+
+def _is_plain(value: Any) -> bool:
+    """An empty dict may be a cache that the model fills."""
+    if type(value) in (list, tuple, set, frozenset):
+        return all(map(_is_plain, value))
+    return isinstance(value, PLAIN) or (type(value) is dict and bool(value) and all(map(_is_plain, value.values())))
+
+
+def _origins(code: Any) -> list[tuple[str, str]]:
+    """The module and the file of a callable, and of each that it is known to wrap."""
+    code = getattr(code, "__func__", code)
+    if isinstance(code, functools.partial | functools.partialmethod):
+        return [origin for part in (code.func, *code.args) if callable(part) for origin in _origins(part)]
+    names = getattr(code, "__globals__", None) or getattr(sys.modules.get(type(code).__module__), "__dict__", {})
+    wrapped = vars(code).get("__wrapped__") if inspect.isfunction(code) else None
+    return [(names.get("__name__", ""), names.get("__file__") or ""), *(_origins(wrapped) if wrapped else ())]
+
+
+def _foreign_files(code: Any) -> list[Path]:
+    """ComfyUI names the modules in comfy_extras by their path."""
+    origins = ((name.partition(".")[0], Path(file)) for name, file in _origins(code))
+    libraries = {"site-packages", "dist-packages", "comfy_extras"}
+    return [file for package, file in origins if package not in TRUSTED and libraries.isdisjoint(file.parts)]
+
+
+def _is_trusted(code: Any) -> bool:
+    """Is it ComfyUI's, ours or a library's?"""
+    return not _foreign_files(code)
+
+
+def _author(code: Any) -> str:
+    if not (files := _foreign_files(code)):
+        return "another node"
+    parts = files[0].parts
+    return parts[parts.index("custom_nodes") + 1] if "custom_nodes" in parts[:-1] else files[0].name or "another node"

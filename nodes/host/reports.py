@@ -1,0 +1,121 @@
+"""What the nodes say when a sampling run ends."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from comfy.model_base import BaseModel
+
+from ...attention.report import Report
+from ...compile_patches.compiler import CompileReport
+from ...runtime.supervisor import Supervisor
+from .attention_part import AttentionPart
+from .compile_part import TRAINING, CompilePart
+from .editor import notices
+
+TITLES = {"attention": "Sage Attention Patch", "compile": "Compile Model"}
+
+
+@dataclasses.dataclass
+class Supervised:
+    """One model in a run."""
+
+    model: BaseModel
+    supervisor: Supervisor
+    attention: AttentionPart | None = None
+    compile: CompilePart | None = None
+
+
+def publish(kinds: Sequence[str], models: Sequence[Supervised], training: bool, error: BaseException | None) -> None:
+    if not models and not training:
+        return
+    for run in (each.attention.run for each in models if each.attention):
+        if error:
+            run.remember_crash(error)
+        with contextlib.suppress(RuntimeError):  # A GPU that has crashed.
+            run.finish()  # A cancelled run, too, reports what was redone.
+    repeated = sum(each.supervisor.repeated_calls for each in models)
+    warnings = [_dtype_failure(each.model) for each in models if _was_not_finite(each)][:1]
+    verdict = _verdict(models[0].supervisor) if models else None
+    for kind in kinds:
+        parts = [part for each in models if (part := getattr(each, kind))]
+        aside = next((part.stepped_aside for part in parts if part.stepped_aside), None)
+        is_idle = not (aside or error)  # Then a lack of calls needs explaining.
+        text, data, troubled = (_attention if kind == "attention" else _compile)(parts, is_idle, training)
+        data |= {"verdict": verdict, "stepped_aside": aside, "repeated_model_calls": repeated}
+        data["notes"] = [*data.get("notes", ()), *warnings]
+        lines = [text, *warnings, *([f"{TITLES[kind]} stepped aside: {aside}."] if aside else [])]
+        notices.publish(kind, "\n  ".join(lines), data, troubled or bool(warnings) or any(part.fault for part in parts))
+        warnings = []
+    if verdict and not error:
+        notices.log.info("SagePatch: %s", _in_one_line(verdict))
+
+
+def _was_not_finite(each: Supervised) -> bool:
+    """Attention also meets the NaN of a graph that has since been taken out."""
+    in_attention = each.attention is not None and each.attention.run.exact_was_not_finite
+    return each.supervisor.stock_was_not_finite or (in_attention and not each.supervisor.repeated_calls)
+
+
+def _verdict(supervisor: Supervisor) -> dict[str, Any]:
+    if (verdict := supervisor.verdict) is None:
+        return {"not_compared": supervisor.not_compared or "it could not be set up"}
+    speed_up = verdict.stock_ms / verdict.ms
+    return {"ms": verdict.ms, "stock_ms": verdict.stock_ms, "speed_up": speed_up, "moved": verdict.moved}
+
+
+def _in_one_line(verdict: dict[str, Any]) -> str:
+    if "not_compared" in verdict:
+        return f"not compared with stock ComfyUI: {verdict['not_compared']}."
+    return (
+        "a model call takes {ms:.0f} ms, and {stock_ms:.0f} ms with stock ComfyUI: {speed_up:.2f}x as fast. "
+        "Its output moved by {moved:.2%}."
+    ).format(**verdict)
+
+
+def _attention(parts: Sequence[AttentionPart], is_idle: bool, training: bool) -> tuple[str, dict[str, Any], bool]:
+    report = Report()
+    for part in parts:
+        report.add(part.run.report)
+    if unexplained := is_idle and not report.calls:
+        if training:
+            report.add_note("Training needs gradients, so ComfyUI's own attention ran. No action is needed.")
+        elif any(part.met_override for part in parts):
+            report.add_note("Another node's attention override took every call. Bypass that node to use SagePatch.")
+        elif parts:
+            report.add_note(
+                "This model does not use ComfyUI's attention hook. Start ComfyUI with --use-sage-attention, "
+                "which reaches most such models."
+            )
+    return report.as_text(), report.as_data(), bool(report.redone) or unexplained
+
+
+def _compile(parts: Sequence[CompilePart], is_idle: bool, training: bool) -> tuple[str, dict[str, Any], bool]:
+    report = CompileReport(check_failed=any(part.check_failed for part in parts))
+    for part in parts:
+        report.add(part.report)
+    if training:
+        report.fallbacks["The model"] = TRAINING
+    elif parts and is_idle and not (report.compiled_calls or report.eager_calls):
+        notices.say_once(
+            "No block reached Compile Model, most likely because another compile node took them. Remove one of the two."
+        )
+    for block, cause in report.fallbacks.items():
+        notices.say_once(f"{block} runs uncompiled, with the same result: {cause}.")
+    text = f"SagePatch compile: {report.compiled_calls} block calls ran compiled, {report.eager_calls} uncompiled."
+    if report.graphs:
+        text += f" {report.graphs} new graphs in {report.seconds:.1f} s ({', '.join(dict.fromkeys(report.reasons))})."
+    return text, dataclasses.asdict(report), False
+
+
+def _dtype_failure(model: BaseModel) -> str:
+    dtype = model.get_dtype_inference()
+    cure = "Check the model file, LoRAs and conditioning."
+    if dtype == torch.float16:
+        cure = "Start ComfyUI without --fast or --fp16-unet, or set bf16 with the ModelComputeDtype node."
+    return (
+        f"Exact attention gives NaN or infinity here too: the model's dtype ({str(dtype).removeprefix('torch.')}) "
+        f"or its inputs failed, not SagePatch. {cure}"
+    )

@@ -1,0 +1,216 @@
+"""The supervisor: makes a model call with our parts, and with fewer or none when they fail it or gain nothing."""
+
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .errors import NOT_FINITE, OUT_OF_MEMORY, FailedCheck, as_fault, is_gpu_fault
+from .ledger import Ledger
+from .saved_inputs import SavedInputs
+from .tensors import not_finite, tensors_in
+from .timing import Stopwatch
+from .verdict import Choice, Comparison, Record, Verdict, label
+
+# Waiting for a call's scan leaves the GPU idle for about 4 ms, which is under 1% of a call of this length.
+WAITS_FROM_MS = 500.0
+# How far the output of a sound call may be from stock's. See "The verdict" in docs/reliability.md.
+LEAST_TOLERANCE = 0.1
+_one_verdict_at_a_time = threading.Lock()  # The threads of two like cards must reach the same.
+
+
+@dataclass
+class ModelCall:
+    forward: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    device: torch.device
+
+    def recover(self) -> None:
+        """Clears up after an attempt that ended in an error."""
+
+
+class Part:
+    """What one node adds to one model's calls, for one run."""
+
+    name: str
+    required = False  # It stays even if it gains nothing.
+    tolerance = LEAST_TOLERANCE
+    stepped_aside: str | None = None  # Why.
+    fault: str | None = None  # Set only if that was for a fault of its own.
+
+    def applied(self, call: Any, trial: bool) -> contextlib.AbstractContextManager[object]:
+        """Turns it on for one call. A trial call is neither counted nor changes what later calls do."""
+        raise NotImplementedError
+
+    def start_over(self) -> None:
+        """Forgets the run's first call, whose output is not used."""
+
+    def was_hindered(self) -> bool:
+        """Did something that may be cured keep it from its full speed?"""
+        return False
+
+
+class FoundLate(Exception):
+    """An output that has been used already was not finite. Sampling must begin again, and wait for each scan."""
+
+
+class Supervisor:
+    """For one model and one run. When a call fails, the last of the parts is the first to go."""
+
+    def __init__(self, parts: Sequence[Part], timed: bool = True) -> None:
+        self.active, self._timed = list(parts), timed
+        self.verdict: Verdict | None = None
+        self.not_compared: str | None = None  # Why there is no verdict.
+        self.repeated_calls = 0
+        self.stock_was_not_finite = False
+        self._may_scan_late = False
+        self._scans: Ledger | None = None
+        self._provisional: Record | None = None
+
+    def first_call(self, call: ModelCall, record: Record, others: Sequence[str], may_begin_again: bool) -> Any:
+        """`others` names other people's code inside the model, which must not run twice for a verdict."""
+        with _one_verdict_at_a_time:
+            known = record.read()
+            output = self._judged(call, record) if known is None and not others else None
+        if output is None:
+            if isinstance(known, Verdict):
+                self._follow(known)
+            else:
+                self.not_compared = known or f"{others[0]} is inside the model, and must not run twice"
+            output = self.call(call)
+        is_short = self.verdict is not None and self.verdict.stock_ms < WAITS_FROM_MS
+        self._may_scan_late = may_begin_again and is_short and not others
+        return output
+
+    def call(self, call: ModelCall) -> Any:
+        if self._provisional is None or self.verdict is None:
+            return self._sound_output(call)[0]
+        with (stopwatch := Stopwatch(call.device)).running():
+            output, saved = self._sound_output(call)
+        if saved is not None and not self.repeated_calls and stopwatch.ms < self.verdict.ms:
+            self.verdict.milliseconds[self.verdict.kept] = stopwatch.ms
+            self._provisional.write(self.verdict, lasting=True)
+        return output
+
+    def read_last_scan(self) -> None:
+        if self._may_scan_late and self._scans is not None and self._scans.read().any():
+            raise FoundLate
+
+    def _sound_output(self, call: ModelCall) -> tuple[Any, SavedInputs | None]:
+        """With the saved inputs, unless stock made it: that call has all the memory that it would have without us."""
+        saved, fault, removed = None, "", []
+        while self.active:
+            try:
+                saved = saved or SavedInputs([*call.args, *call.kwargs.values()])
+                output = self._scanned(_run(call, self.active, trial=False), call.device)
+                break
+            except Exception as error:
+                if is_gpu_fault(error) or isinstance(error, FoundLate):
+                    raise
+                fault = as_fault(error)
+            # Outside the handler, since a traceback holds the tensors of the attempt.
+            removed.append(self.active.pop())
+            self.repeated_calls += 1
+            gc.collect()
+            call.recover()
+            if saved is not None:
+                saved.restore()
+        else:
+            saved = None
+            output = call.forward(*call.args, **call.kwargs)  # An error of the model's own ends the run here.
+            if removed and any(map(not_finite, tensors_in(output))):
+                self.stock_was_not_finite = True
+                for part in removed:
+                    part.stepped_aside = "the model gives NaN or infinity without SagePatch too"
+                return output, None
+        if removed:
+            _blame(removed, fault)
+        return output, saved
+
+    def _scanned(self, output: Any, device: torch.device) -> Any:
+        """Where sampling can begin again, a scan is read one call later, so that the GPU is never left idle."""
+        self.read_last_scan()
+        scans = self._scans = self._scans or Ledger(device, 1)
+        scans.words.copy_(torch.stack([not_finite(x).to(device) for x in tensors_in(output) if x.numel()]).any())
+        scans.send()
+        if not self._may_scan_late and scans.read().any():
+            self._scans = None
+            raise FailedCheck(NOT_FINITE)
+        return output
+
+    def _judged(self, call: ModelCall, record: Record) -> Any:
+        """The first output of a run that has no verdict yet, with the same bits as in the runs that follow it."""
+        parts = {part.name: part for part in self.active}
+        with (first := Stopwatch(call.device)).running():
+            output, saved = self._sound_output(call)
+        if saved is None or self.repeated_calls:
+            self.not_compared = "the first model call failed"
+            return output
+
+        def run(choice: Choice) -> tuple[Any, float]:
+            saved.restore()
+            with (stopwatch := Stopwatch(call.device)).running():
+                result = _run(call, [parts[name] for name in choice], trial=True)
+            return result, stopwatch.ms
+
+        tolerance = max(part.tolerance for part in self.active)
+        required = tuple(name for name, part in parts.items() if part.required or not self._timed)
+        try:
+            comparison = Comparison(run, tuple(parts), output, first.ms)
+            too_far, moved = comparison.too_far(tolerance)
+            verdict = None if too_far else comparison.verdict(required, tolerance, self._timed)
+        except Exception as error:
+            if is_gpu_fault(error):
+                raise
+            self.not_compared = f"the comparison {as_fault(error)}"
+        if self.not_compared:
+            record.write(self.not_compared, lasting=False)
+            call.recover()
+            return output
+        if verdict is None:  # What a check finds in the data is not stored.
+            self.not_compared = "its output was too far from stock's"
+            del self.active[-len(too_far) :]
+            _blame([parts[name] for name in too_far], f"moved the model's output by {min(moved, 9.99):.0%}")
+        else:
+            hindered = any(part.was_hindered() and not verdict.keeps(name) for name, part in parts.items())
+            record.write(verdict, lasting=not hindered)
+            self._follow(verdict)
+            self._provisional = record if comparison.is_provisional else None
+            if comparison.first_output_is_sound and verdict.kept == label(tuple(parts)):
+                return output
+        del output
+        saved.restore()
+        for part in parts.values():
+            part.start_over()
+        return self._sound_output(call)[0]
+
+    def _follow(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+        for part in self.active:
+            if not verdict.keeps(part.name):
+                part.stepped_aside = (
+                    f"it gains nothing here: a model call takes {verdict.best_ms_with(part.name):.0f} ms with it and "
+                    f"{verdict.ms:.0f} ms without; no action is needed"
+                )
+        self.active = [part for part in self.active if verdict.keeps(part.name)]
+
+
+def _run(call: ModelCall, parts: Sequence[Part], trial: bool) -> Any:
+    with contextlib.ExitStack() as stack:
+        for part in reversed(parts):
+            stack.enter_context(part.applied(call, trial))
+        return call.forward(*call.args, **call.kwargs)
+
+
+def _blame(removed: Sequence[Part], fault: str) -> None:
+    """The call was sound only once the last of them had gone."""
+    *innocent, culprit = removed
+    for part in innocent:
+        part.stepped_aside = "it was taken out in the search for another node's fault; no action is needed"
+    cure = "a smaller size would leave it room" if fault == OUT_OF_MEMORY else "the picture is not affected"
+    culprit.fault, culprit.stepped_aside = fault, f"it {fault}, so that model call was made again without it; {cure}"

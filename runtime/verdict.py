@@ -1,0 +1,166 @@
+"""The verdict: whether a model call with our parts gives stock's output, and which parts make it faster.
+
+Its first call is a poor witness for either side. That one also loads the weights and warms every library up, and
+dynamic VRAM gives it an exact LoRA where later calls get a rounded one. So its time counts only as an upper bound, and
+no part is blamed for its output before both sides have run again.
+"""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import storage, timing
+from .environment import describe_device
+from .tensors import distance, on_host
+
+FORMAT = 1
+LEAST_GAIN = 1.015  # Over the best choice with fewer parts. Calls are no surer than this.
+LONG_MS = 1000.0  # A call of stock's that is too dear to repeat once the gain is clear.
+WARM_UP_MS, WARM_UP_SHARE = 1500.0, 1 / 3  # The lesser is what stock's first long call may owe to warming up.
+SECONDS, MOST_ROUNDS = 3.0, 9
+Choice = tuple[str, ...]  # The names of the parts that are on.
+STOCK: Choice = ()
+
+
+@dataclass
+class Verdict:
+    kept: str  # The label of the best choice.
+    milliseconds: dict[str, float]  # Of one model call, by the label of each choice that was timed.
+    moved: float  # The relative distance of the output from stock's, with the parts that are kept.
+
+    @property
+    def ms(self) -> float:
+        return self.milliseconds[self.kept]
+
+    @property
+    def stock_ms(self) -> float:
+        return self.milliseconds[label(STOCK)]
+
+    def keeps(self, part: str) -> bool:
+        return part in self.kept.split("+")
+
+    def best_ms_with(self, part: str) -> float:
+        return min(ms for choice, ms in self.milliseconds.items() if part in choice.split("+"))
+
+
+def label(choice: Choice) -> str:
+    return "+".join(choice) or "stock"
+
+
+class Comparison:
+    """Makes one model call again with fewer parts or none. `run` returns the output and its milliseconds."""
+
+    def __init__(self, run: Callable[[Choice], tuple[Any, float]], parts: Choice, output: Any, ms: float) -> None:
+        self._run, self._parts = run, parts
+        self._lowest: dict[Choice, float] = {}  # Other work only ever adds time.
+        self._moved = {STOCK: 0.0}
+        self._reference: list[torch.Tensor] = []
+        self._sample(STOCK)
+        self._first_ms, self._moved[parts] = ms, distance(output, self._reference)
+        self.first_output_is_sound = True
+        self.is_provisional = False  # Our time is the first call's, and later ones will be shorter.
+
+    def too_far(self, tolerance: float) -> tuple[Choice, float]:
+        """The parts that must go, last first, for the output to be near stock's; and how far off the culprit was."""
+        if self._moved[self._parts] <= tolerance:
+            return STOCK, 0.0
+        self.first_output_is_sound, earlier = False, self._reference
+        self._sample(STOCK)
+        tolerance += 2 * distance(self._reference, earlier)
+        choice, moved = self._parts, 0.0
+        while choice and self._sample(choice) > tolerance:
+            choice, moved = choice[:-1], self._moved[choice]
+        return self._parts[len(choice) :][::-1], moved
+
+    def verdict(self, required: Choice, tolerance: float, timed: bool) -> Verdict:
+        """For parts that are near stock's output together. Those in `required` stay whatever their speed."""
+        parts = self._parts
+        nothing_to_decide = required == parts and (self._first_ms > LONG_MS or not timed)
+        if nothing_to_decide or self._is_clear(self._first_ms):
+            self.is_provisional, self._lowest[parts] = True, min(self._first_ms, self._lowest.get(parts, math.inf))
+        else:
+            self._race([parts[:count] for count in range(len(parts), -1, -1)])
+            # The later part alone needs graphs of its own, so it is tried only if the earlier one is in doubt.
+            if len(parts) > 1 and not required and self._lowest[STOCK] < LONG_MS and not self._gains(parts[:1], STOCK):
+                self._race([parts[1:], *self._lowest])
+        eligible = [each for each in self._lowest if set(required) <= set(each) and self._moved[each] <= tolerance]
+        best, *others = sorted(eligible or [parts], key=len)
+        for choice in others:
+            best = choice if self._gains(choice, best) else best
+        return Verdict(label(best), {label(choice): ms for choice, ms in self._lowest.items()}, self._moved[best])
+
+    def _gains(self, choice: Choice, over: Choice) -> bool:
+        return self._lowest[choice] * LEAST_GAIN < self._lowest[over]
+
+    def _is_clear(self, our_ms: float) -> bool:
+        """Short calls of ours would show that stock's only seemed long."""
+        stock_ms = self._lowest[STOCK]
+        return stock_ms > LONG_MS and LONG_MS / 2 < our_ms < stock_ms - min(WARM_UP_MS, WARM_UP_SHARE * stock_ms)
+
+    def _race(self, choices: Sequence[Choice]) -> None:
+        """In turns, since a CPU's speed drifts. The longer a call, the less its warming up matters."""
+        deadline = time.perf_counter() + SECONDS
+        for finished in itertools.count(1):
+            for choice in choices if finished % 2 else reversed(choices):
+                if choice or finished > 1:  # Stock has run once already.
+                    self._sample(choice)
+                if self._is_clear(self._lowest.get(self._parts, math.inf)):
+                    return
+            slowest = max(self._lowest.values())
+            fewest = 1 if slowest > 10 * LONG_MS else 2 if slowest > LONG_MS else 4
+            if finished >= MOST_ROUNDS or (finished >= fewest and time.perf_counter() > deadline):
+                return
+
+    def _sample(self, choice: Choice) -> float:
+        """How far its output is from stock's latest."""
+        output, ms = self._run(choice)
+        self._lowest[choice] = min(ms, self._lowest.get(choice, math.inf))
+        if choice:
+            self._moved[choice] = distance(output, self._reference)
+        else:
+            self._reference = on_host(output)
+        return self._moved[choice]
+
+
+# By file. A text says why the comparison could not be made, which is then not attempted again until a restart.
+_in_memory: dict[Path, Verdict | str] = {}
+
+
+class Record:
+    """Where the verdict for one model, size class and set of versions is kept."""
+
+    def __init__(self, device: torch.device, subject: object) -> None:
+        self._device = device
+        self._key = {"format": FORMAT, "device": describe_device(device), "subject": repr(subject)}
+        self._path = storage.cache_folder() / "verdicts" / f"{storage.digest(self._key)}.json"
+
+    def read(self) -> Verdict | str | None:
+        if self._path not in _in_memory and (verdict := self._from_disk()):
+            _in_memory[self._path] = verdict
+        return _in_memory.get(self._path)
+
+    def write(self, verdict: Verdict | str, lasting: bool) -> None:
+        _in_memory[self._path] = verdict
+        if lasting and isinstance(verdict, Verdict):
+            storage.write_json(self._path, {"key": self._key, "pace": timing.pace(self._device), **asdict(verdict)})
+
+    def _from_disk(self) -> Verdict | None:
+        entry = storage.read_json(self._path)
+        kept, times, moved = map(entry.get, ("kept", "milliseconds", "moved"))
+        if entry.get("key") != self._key or not (isinstance(kept, str) and isinstance(times, dict)):
+            return None
+        sound = {kept, label(STOCK)} <= set(times) and all(isinstance(ms, float) and ms > 0 for ms in times.values())
+        if not sound or not isinstance(moved, float) or timing.was_busy(entry.get("pace"), self._device):
+            return None
+        return Verdict(kept, times, moved)
+
+
+def forget() -> None:
+    """Drops what this process has learnt, as a restart would."""
+    _in_memory.clear()

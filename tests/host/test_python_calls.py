@@ -1,0 +1,63 @@
+"""How much Python the pack adds to a steady step. These count calls, and time nothing."""
+
+import collections
+import sys
+from pathlib import Path
+
+import torch
+
+from sagepatch.attention import site
+from sagepatch.nodes.attention_patch import SagePatchAttention
+from sagepatch.runtime import verdict
+from support.host import SMALL, Fixture, compiled, patched
+from support.planted import Planted
+
+PACK = Path(__file__).parents[2]
+OURS = tuple(str(PACK / folder) for folder in ("runtime", "attention", "compile_patches", "nodes"))
+
+
+def in_the_third_step(blocks, patch, dtype, monkeypatch):
+    """Calls of our functions, by file and name."""
+    monkeypatch.setitem(SMALL["wan"].config, "num_layers", blocks)
+    wan, calls = Fixture("wan", dtype), collections.Counter()
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(OURS):
+            calls[Path(frame.f_code.co_filename).parent.name, frame.f_code.co_name] += 1
+
+    try:
+        wan.sample(patch(wan.model), steps=3, callback=lambda step, *_: sys.setprofile(count if step == 1 else None))
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+def in_each_block(patch, monkeypatch, dtype=torch.float32):
+    """A block of Wan makes two attention calls."""
+    two, one = (in_the_third_step(blocks, patch, dtype, monkeypatch) for blocks in (2, 1))
+    return two - one
+
+
+def test_an_attention_call_that_torchs_kernel_serves(monkeypatch):
+    assert 0 < in_each_block(lambda model: patched(model, "native"), monkeypatch).total() <= 2 * 10 + 1
+
+
+def test_an_attention_call_that_the_gpu_checks_and_mends(plant, monkeypatch):
+    """Up to the kernels' own launchers, and between two comparisons."""
+    plant(Planted())
+    monkeypatch.setattr(site, "CHECK_INTERVAL", 10**6)
+    calls = in_each_block(lambda model: patched(model, "planted"), monkeypatch, torch.float16)
+    assert 0 < sum(count for (folder, _), count in calls.items() if folder != "kernels") <= 2 * 15 + 1
+
+
+def test_a_block_call(graphs, monkeypatch):
+    assert 0 < in_each_block(compiled, monkeypatch).total() <= 8
+
+
+def test_a_block_call_with_both_nodes(graphs, monkeypatch):
+    assert 0 < in_each_block(lambda model: compiled(patched(model, "native")), monkeypatch).total() <= 9 + 2 * 8
+
+
+def test_none_in_a_block_once_a_part_has_stepped_aside(monkeypatch):
+    monkeypatch.setattr(verdict, "LEAST_GAIN", 100)
+    assert not in_each_block(lambda model: SagePatchAttention.execute(model)[0], monkeypatch)

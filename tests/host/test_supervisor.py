@@ -1,0 +1,155 @@
+"""Whatever fails in a model call with our parts, the render ends as stock's would."""
+
+import itertools
+
+import pytest
+import torch
+from comfy.samplers import ksampler
+from comfy_extras.nodes_easycache import EasyCacheNode
+
+from sagepatch.attention.backends import NATIVE
+from sagepatch.runtime.current import current
+from sagepatch.runtime.ledger import Ledger
+from support import planted as faults
+from support.host import Fixture, compiled, patched, ran_compiled, with_controlnet, with_override
+from support.planted import Planted
+
+TOLERANCE = 1e-4
+FAULTS = {"gave NaN": lambda x: x * torch.nan, "raised ZeroDivisionError": lambda x: 1 / 0}
+pytestmark = pytest.mark.usefixtures("only_native")
+
+
+def failing_from(first_call, fault):
+    """A graph that passes its check, and fails in the model from that call on."""
+    calls = itertools.count(1)
+
+    def run(graph, *inputs):
+        outputs = graph(*inputs)
+        return outputs if current.dry_run or next(calls) < first_call else [fault(x) for x in outputs]
+
+    return lambda graph: lambda *inputs: run(graph, *inputs)
+
+
+def with_post_cfg(model, function=lambda arguments: arguments["denoised"]):
+    (model := model.clone()).set_model_sampler_post_cfg_function(function)
+    return model
+
+
+@pytest.mark.parametrize("around", ["nothing", "a function after guidance"])
+@pytest.mark.parametrize("step", [1, 2, 4])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_graph_that_fails_from_a_later_call_on(wan, plant, graphs, fault, step, around):
+    plant(Planted())
+    graphs.backend, steps_seen = failing_from(3 * step - 1, FAULTS[fault]), []
+    counting = with_post_cfg(wan.model, lambda arguments: steps_seen.append(None) or arguments["denoised"])
+    sampled = wan.sample(compiled(patched(wan.model if around == "nothing" else counting, "planted")), steps=4)
+    wan.assert_matches_stock(sampled, TOLERANCE, steps=4)
+    assert f"Compile Model stepped aside: it {fault}" in sampled.log and sampled.compile["repeated_model_calls"] == 1
+    assert not sampled.attention["stepped_aside"] and not sampled.attention["redone"] and "dtype" not in sampled.log
+    assert ("begins again" in sampled.log) == (around == "nothing" and fault == "gave NaN" and step > 1)
+    assert len(steps_seen) == (0 if around == "nothing" else 4)
+
+
+def test_sampling_that_begins_again_draws_the_same_noise(wan, graphs, monkeypatch):
+    monkeypatch.setattr("comfy.samplers.sampler_object", lambda _: ksampler("euler", {"s_churn": 1.0}))
+    graphs.backend = failing_from(5, FAULTS["gave NaN"])
+    sampled = wan.sample(compiled(wan.model), steps=4)
+    assert "begins again" in sampled.log
+    wan.assert_matches_stock(sampled, TOLERANCE, steps=4)
+
+
+@pytest.mark.parametrize(("around", "reads"), [(lambda model: model, [1, 1, 2, 3]), (with_post_cfg, [1, 2, 3])])
+def test_a_short_calls_scan_is_read_a_call_later_unless_other_code_is_around(wan, monkeypatch, around, reads):
+    """Each entry is the number of scans that had been queued when one was read."""
+    sent, seen, send, read = [], [], Ledger.send, Ledger.read
+    monkeypatch.setattr(Ledger, "send", lambda ledger: sent.append(None) or send(ledger))
+    monkeypatch.setattr(Ledger, "read", lambda ledger: seen.append(len(sent)) or read(ledger))
+    wan.sample(around(patched(wan.model, "native")), steps=3)
+    assert seen == reads
+
+
+@pytest.mark.parametrize("cache_first", [False, True])
+def test_a_step_cache_neither_keeps_the_damage_nor_sees_the_repeat(wan, graphs, cache_first):
+    def cached(model):
+        return EasyCacheNode.execute(model, 0.6, 0.0, 1.0, False)[0]
+
+    graphs.backend = failing_from(5, FAULTS["gave NaN"])
+    sampled = wan.sample(compiled(cached(wan.model)) if cache_first else cached(compiled(wan.model)), steps=10)
+    expected = wan.sample(cached(wan.model), steps=10)
+    assert sampled.compile["repeated_model_calls"] == 1 and "speed_up" in sampled.compile["verdict"]
+    assert sampled.error_against(expected) < TOLERANCE < expected.error_against(wan.sample(steps=10)) / 3
+
+
+def test_a_repeat_starts_from_untouched_inputs_and_draws_the_same_numbers(wan, graphs, monkeypatch):
+    def scribbling(self, x, t, text, **options):
+        return forward(self, x.add_(torch.randn_like(x)), t, text.mul_(2), **options)
+
+    network = type(wan.model.model.diffusion_model)
+    forward, graphs.backend = network.forward_orig, failing_from(2, FAULTS["gave NaN"])
+    monkeypatch.setattr(network, "forward_orig", scribbling)
+    sampled = wan.sample(compiled(wan.model))
+    assert sampled.compile["repeated_model_calls"] == 1
+    wan.assert_matches_stock(sampled, TOLERANCE)
+
+
+def test_a_repeat_and_the_verdict_keep_their_controlnet(small, graphs):
+    unet = small("sd15")
+    graphs.backend, options = failing_from(6, FAULTS["gave NaN"]), {"conditions": with_controlnet(unet)}
+    sampled = unet.sample(compiled(unet.model), **options)
+    assert sampled.compile["repeated_model_calls"] == 1 and sampled.compile["verdict"]["moved"] < TOLERANCE
+    assert sampled.error_against(unet.sample(**options)) < TOLERANCE < sampled.error_against(unet.sample()) / 3
+
+
+def test_nan_from_one_of_torchs_kernels_is_not_blamed_on_the_model(wan, graphs, monkeypatch):
+    run = type(NATIVE).run
+    poisoned = lambda *given: (run(*given)[0] * (1 if current.dry_run else torch.nan), None)  # noqa: E731
+    monkeypatch.setattr(type(NATIVE), "run", poisoned)
+    sampled = wan.sample(compiled(patched(wan.model, "native")))
+    assert torch.equal(sampled.latent, wan.sample().latent) and "dtype" not in sampled.log
+    assert "gave NaN" in sampled.attention["stepped_aside"] and not sampled.compile["check_failed"]
+
+
+def test_a_hidden_layer_that_a_patch_gives_another_dtype(graphs):
+    wan = Fixture("wan", torch.float8_e4m3fn)
+    wan.model.set_model_compute_dtype(torch.float32)
+    layer = wan.model.model.diffusion_model.blocks[1].ffn[2]
+    layer.forward = lambda x, own=layer.forward: own(x).bfloat16()
+    sampled = wan.sample(compiled(wan.model))
+    assert torch.equal(sampled.latent, wan.sample().latent) and "a layer turned" in sampled.compile["stepped_aside"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("backend", ["planted", "native"])
+@pytest.mark.parametrize("repaired", [False, True])
+def test_the_models_own_nan_gets_a_note_and_stocks_result(small, plant, graphs, backend, dtype, repaired):
+    def overflowing(attention, q, k, v, **kwargs):
+        return attention(q, k, torch.cat([v[:1] * torch.inf, v[1:]]), **kwargs)
+
+    def from_the_sound_half(arguments):
+        return torch.where(arguments["denoised"].isfinite(), arguments["denoised"], arguments["cond_denoised"])
+
+    plant(Planted())
+    wan = small("wan", dtype)
+    model = with_override(with_post_cfg(wan.model, from_the_sound_half) if repaired else wan.model, overflowing)
+    sampled, expected = wan.sample(compiled(patched(model, backend)), cfg=3.0), wan.sample(model, cfg=3.0)
+    torch.testing.assert_close(sampled.latent, expected.latent, rtol=0, atol=0, equal_nan=True)
+    assert sampled.latent.isfinite().all() == repaired and sampled.log.count("or its inputs failed") == 1
+    assert not sampled.attention["redone"] and not sampled.compile["check_failed"]
+
+
+def test_a_fault_lasts_for_one_run_of_one_model(wan, graphs):
+    fault = FAULTS["gave NaN"]
+    graphs.backend, other = failing_from(2, lambda x: fault(x)), Fixture("wan")
+    assert wan.sample(compiled(wan.model)).compile["stepped_aside"]
+    fault = torch.clone
+    assert ran_compiled(other.sample(compiled(other.model))) and ran_compiled(wan.sample(compiled(wan.model)))
+
+
+def test_a_lost_gpu_is_not_asked_again(wan, plant):
+    def lose_the_gpu(out, call, number):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    planted = plant(Planted(fault=faults.from_call(8, lose_the_gpu)))
+    with pytest.raises(RuntimeError, match="illegal"):
+        wan.sample(patched(wan.model, "planted"))
+    assert len(planted.handed) == 8

@@ -1,0 +1,204 @@
+"""The verdict, on a clock that the tests move: each model call, attention call and graph takes what they say."""
+
+import json
+from types import SimpleNamespace
+
+import comfy.ldm.common_dit
+import pytest
+import torch
+
+from sagepatch.attention import plan, selection
+from sagepatch.attention.checking import sampled_rows
+from sagepatch.compile_patches import compiler
+from sagepatch.nodes.attention_patch import SagePatchAttention
+from sagepatch.nodes.compile_model import SagePatchCompile
+from sagepatch.runtime import timing, verdict
+from sagepatch.runtime.current import current
+from support import planted as faults
+from support.host import Fixture, ran_compiled, with_override
+from support.planted import Planted
+
+SIZES = {"latent": (16, 3, 14, 16), "text": (128, 64), "steps": 3}  # Enough keys for `auto` to quantise.
+pytestmark = pytest.mark.usefixtures("only_native")
+
+
+@pytest.fixture
+def costs(wan, plant, graphs, monkeypatch):
+    """Milliseconds a model call: stock's, what each part adds, and what the first calls of a run add."""
+    costs = SimpleNamespace(stock=100, attention=-30, compile=-30, at_first=[], now=0.0, calls=0, off=1.01, factor=1)
+    pad = comfy.ldm.common_dit.pad_to_patch_size
+
+    def once_a_call(*arguments):
+        costs.now += costs.stock + (costs.at_first.pop(0) if costs.at_first else 0)
+        costs.calls += 1
+        return pad(*arguments)
+
+    def kernel(out, call, number):
+        costs.now += costs.attention / 6
+        return out * costs.off
+
+    def block(graph, *inputs):
+        costs.now += costs.compile / 3
+        return [x if current.dry_run else x * costs.factor for x in graph(*inputs)]
+
+    def compiling(graph):
+        costs.now += 20_000
+        return lambda *inputs: block(graph, *inputs)
+
+    costs.kernel, graphs.backend = plant(Planted(fault=kernel)), compiling
+    monkeypatch.setattr(comfy.ldm.common_dit, "pad_to_patch_size", once_a_call)
+    monkeypatch.setattr(timing.Stopwatch, "_now", lambda _: costs.now)
+    monkeypatch.setattr(verdict, "time", SimpleNamespace(perf_counter=lambda: costs.now / 1000))
+    monkeypatch.setattr(plan, "time_undisturbed", lambda runs, *_: {name: 1.0 + 9 * ("/" in name) for name in runs})
+    monkeypatch.setattr(type(costs.kernel), "build", lambda _: "1")
+    return costs
+
+
+def with_nodes(model, nodes="both", backend="auto", **inputs):
+    model = model if nodes == "compile" else SagePatchAttention.execute(model, backend, **inputs)[0]
+    return model if nodes == "attention" else SagePatchCompile.execute(model)[0]
+
+
+def restart():
+    for module in (selection, verdict, compiler):
+        module.forget()
+
+
+def at_work(sampled):
+    attention, blocks = sampled.attention.get("calls"), sampled.compile.get("compiled_calls")
+    assert attention in (None, {}, {"planted": 18}) and blocks in (None, 0, 9)
+    return "+".join(name for name, calls in (("attention", attention), ("compile", blocks)) if calls) or "stock"
+
+
+@pytest.mark.parametrize(
+    ("attention", "compile_ms", "kept"),
+    [
+        (-30, -30, "attention+compile"),
+        (-30, 20, "attention"),
+        (-30, -0.5, "attention"),
+        (20, -30, "compile"),
+        (20, 20, "stock"),
+        (-1, 0, "stock"),
+    ],
+)
+def test_only_what_gains_stays_with_the_same_bits_in_every_run(wan, costs, attention, compile_ms, kept):
+    costs.attention, costs.compile, model = attention, compile_ms, with_nodes(wan.model)
+    first, calls = wan.sample(model, **SIZES), costs.calls
+    second = wan.sample(model, **SIZES)
+    restart()
+    costs.attention = costs.compile = 50  # It is not timed again.
+    third = wan.sample(model, **SIZES)
+    assert [at_work(run) for run in (first, second, third)] == [kept] * 3 and costs.calls == calls + 6
+    assert torch.equal(first.latent, second.latent) and torch.equal(first.latent, third.latent)
+    assert torch.equal(first.latent, wan.sample(**SIZES).latent) or kept != "stock"
+    ms = 100 + attention * ("attention" in kept) + compile_ms * ("compile" in kept)
+    for name, report in (("attention", third.attention), ("compile", third.compile)):
+        figures = report["verdict"]
+        assert [figures[key] for key in ("ms", "stock_ms", "speed_up")] == pytest.approx([ms, 100, 100 / ms])
+        assert (1e-4 < figures["moved"] < 0.02) == ("attention" in kept)
+        assert ("gains nothing" in (report["stepped_aside"] or "")) == (name not in kept)
+    assert third.log.count(f"a model call takes {ms} ms, and 100 ms with stock ComfyUI: {100 / ms:.2f}x") == 1
+
+
+def test_a_layer_that_fails_in_the_verdicts_run_changes_no_bit(wan, costs, small):
+    half, costs.off = small("wan", torch.float16), 1.07
+    first, second = (half.sample(with_nodes(half.model, backend="planted"), **SIZES) for _ in range(2))
+    assert torch.equal(first.latent, second.latent) and first.attention["redone"] == second.attention["redone"] != []
+
+
+def test_a_named_backend_stays_though_it_loses(wan, costs):
+    costs.attention = costs.compile = 25
+    sampled = wan.sample(with_nodes(wan.model, backend="planted"), **SIZES)
+    assert at_work(sampled) == "attention" and sampled.attention["verdict"]["speed_up"] == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize("stock_ms", [100, 2000])
+@pytest.mark.parametrize("at_first", [[30_000], [0, 1000], [30_000, 1000, 300]], ids=str)
+@pytest.mark.parametrize(("share", "kept"), [(-0.1, "compile"), (0.1, "stock")])
+def test_loading_and_warming_up_mislead_it_in_neither_direction(wan, costs, stock_ms, at_first, share, kept):
+    costs.stock, costs.compile, costs.at_first = stock_ms, share * stock_ms, list(at_first)
+    assert at_work(wan.sample(with_nodes(wan.model, "compile"), **SIZES)) == kept
+
+
+@pytest.mark.parametrize(("loading", "extra_calls"), [(0, 1), (3000, 1), (30_000, 2)])
+def test_a_long_call_costs_one_of_stocks_and_one_more_of_ours_after_slow_loading(wan, costs, loading, extra_calls):
+    costs.stock, costs.attention, costs.at_first = 10_000, -4970, [loading]
+    sampled = wan.sample(with_nodes(wan.model), **SIZES)
+    assert at_work(sampled) == "attention+compile" and costs.calls == 3 + extra_calls
+    restart()
+    for run in (sampled, wan.sample(with_nodes(wan.model), **SIZES)):
+        assert run.attention["verdict"]["speed_up"] == pytest.approx(2)
+
+
+def test_a_first_step_that_is_kept_exact_does_not_hide_the_gain(wan, costs):
+    sampled = wan.sample(with_nodes(wan.model, "attention", start_percent=0.2), **SIZES)
+    assert sampled.attention["calls"] == {"planted": 12, "native": 6}
+
+
+def test_a_graph_that_passes_its_check_and_is_wrong_in_the_model(wan, costs):
+    costs.factor, costs.off = -1, 1
+    sampled = wan.sample(with_nodes(wan.model), **SIZES)
+    assert at_work(sampled) == "attention" and "moved the model's output" in sampled.compile["stepped_aside"]
+    wan.assert_matches_stock(sampled, 1e-4, **SIZES)
+    costs.factor = 1
+    assert at_work(wan.sample(with_nodes(wan.model), **SIZES)) == "attention+compile"
+
+
+def test_a_kernel_that_is_wrong_in_the_rows_that_are_not_sampled(wan, costs):
+    def elsewhere(out, call, number):
+        sampled = sampled_rows(call.queries, 2 * (current.attention.block + 1) + current.attention.position - 1)
+        return (out * -3).index_copy_(1, torch.tensor(sampled, device=out.device), out[:, sampled])
+
+    costs.kernel.fault, sizes = elsewhere, {**SIZES, "steps": 1}
+    sampled = wan.sample(with_nodes(wan.model, "attention", "planted"), **sizes)
+    assert torch.equal(sampled.latent, wan.sample(**sizes).latent) and "moved" in sampled.attention["stepped_aside"]
+
+
+def test_a_model_with_other_code_inside_borrows_the_verdict_or_is_not_compared(wan, costs):
+    costs.attention = 20
+    model = with_nodes(with_override(wan.model, lambda attention, *a, **k: attention(*a, **k)), "attention")
+    alone = wan.sample(model, **SIZES)
+    assert at_work(alone) == "attention" and costs.calls == 3
+    assert "not compared with stock ComfyUI: an attention override from test_verdict.py is inside" in alone.log
+    wan.sample(with_nodes(wan.model, "attention"), **SIZES)
+    assert at_work(wan.sample(model, **SIZES)) == "stock"
+
+
+@pytest.mark.parametrize("change", ["seed", "prompt", "size", "checkpoint", "precision", "version", "damage", "pace"])
+def test_what_needs_a_new_verdict(wan, costs, fresh_cache, monkeypatch, change):
+    monkeypatch.setattr(timing, "pace", lambda device: 2.0)
+    wan.sample(with_nodes(wan.model, "attention"), **SIZES)
+    sizes = {"seed": {"seed": 2}, "prompt": {"text": (200, 64)}, "size": {"latent": (16, 6, 14, 16)}}.get(change, {})
+    if change == "checkpoint":
+        wan = Fixture("wan")
+        with torch.inference_mode():
+            for weight in wan.model.model.parameters():
+                weight.mul_(1.01)
+    elif change == "version":
+        monkeypatch.setattr(type(costs.kernel), "build", lambda _: "2")
+    elif change == "damage":
+        (path,) = (fresh_cache / "verdicts").iterdir()
+        path.write_text(json.dumps({**json.loads(path.read_text()), "milliseconds": {"stock": 0.0}}))
+    elif change == "pace":
+        monkeypatch.setattr(timing, "pace", lambda device: 1.0)
+    restart()
+    costs.calls, inputs = 0, {"precision": "fast"} if change == "precision" else {}
+    wan.sample(with_nodes(wan.model, "attention", **inputs), **{**SIZES, **sizes})
+    assert (costs.calls > 3) == (change not in ("seed", "prompt"))
+
+
+def test_a_part_that_could_not_compile_gets_another_verdict_after_a_restart(wan, costs, graphs):
+    working, graphs.backend = graphs.backend, lambda graph: 1 / 0
+    assert "the compiler failed" in wan.sample(with_nodes(wan.model, "compile"), **SIZES).log
+    restart()
+    graphs.backend = working
+    assert ran_compiled(wan.sample(with_nodes(wan.model, "compile"), **SIZES))
+
+
+def test_a_render_that_fits_only_with_our_attention_finishes_and_stock_is_tried_once(wan, costs, monkeypatch):
+    model = with_nodes(wan.model, "attention", "planted")
+    monkeypatch.setattr("comfy.ops.scaled_dot_product_attention", lambda *_, **__: faults.out_of_memory(0, 0, 0))
+    monkeypatch.setattr("sagepatch.nodes.host.others._is_trusted", lambda code: True)
+    runs = [wan.sample(model, **SIZES) for _ in range(2)]
+    assert [at_work(run) for run in runs] == ["attention"] * 2 and costs.calls == 3 + 1 + 3
+    assert all("the comparison ran out of memory" in run.log for run in runs)
