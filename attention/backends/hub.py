@@ -18,6 +18,10 @@ from .flash import Flash3
 from .sage import Sage
 from .sage3 import Sage3
 
+# `kernels` takes a list of trusted repositories from 0.17, and brings a huggingface-hub beside which transformers 4,
+# and so ComfyUI, does not start.
+HOW_TO_INSTALL = 'run `pip install "kernels>=0.17" "transformers>=5"` with ComfyUI\'s Python'
+
 
 @contextlib.contextmanager
 def _hub_offline() -> Iterator[None]:
@@ -42,7 +46,7 @@ class FromHub(Backend):
         return self._loaded
 
     def _load(self) -> ModuleType:
-        kernels = import_library("run `pip install kernels` with ComfyUI's Python", "kernels")
+        kernels = import_library(HOW_TO_INSTALL, "kernels")
         source = f"{self.repository} (version {self.version})"
         # Naming the repository as trusted also spares the online publisher check.
         load = functools.partial(
@@ -60,7 +64,7 @@ class FromHub(Backend):
             ) from error
         except Exception as error:
             raise LibraryError(
-                f"{source} could not be loaded ({describe(error)}); its first use needs the internet and kernels 0.14"
+                f"{source} could not be loaded ({describe(error)}); its first use needs the internet and kernels 0.17"
             ) from error
 
 

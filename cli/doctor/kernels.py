@@ -103,8 +103,8 @@ def _cache_cure(name: str, caches: Caches) -> str:
 def _triton(machine: Machine, plan: Plan, answer: Answer, caches: Caches) -> Finding:
     wanted = next((package for package in plan.packages if package.name in TRITONS), None)
     if answer.state == "works":
-        if wanted:
-            detail = f"{answer.reason}, but this torch needs {wanted.name} {wanted.version}"
+        if wanted and wanted.version:
+            detail = f"{answer.reason}, but this torch needs {wanted}"
             return Finding("problem", "Triton", detail, _run_installer(machine))
         return Finding("ok", "Triton", answer.reason)
     if answer.state in ("unsuited", "untried") or (plan.refusal and answer.state == "absent"):

@@ -82,7 +82,7 @@ def _as_text(machine: Machine, plan: Plan) -> str:
     python = "Python {}.{}".format(*machine.python)
     lines = [f"{python} ({machine.kind}), torch {machine.torch}, CUDA {machine.cuda}, {machine.gpu}", "", "Plan:"]
     for package in plan.packages:
-        lines.append(f"  Install {package.name} {package.version}, without dependencies")
+        lines.append(f"  Install {package}, without dependencies")
         lines += [f"    in place of {name} {machine.packages[name]}" for name in package.replaces]
         lines.append(f"    from {package.download.url if package.download else 'the package index'}")
         if package.skipped_by:

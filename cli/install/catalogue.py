@@ -19,6 +19,8 @@ TRITON_WINDOWS = {
     (2, 12): "3.7.1.post27",
     (2, 13): "3.7.1.post27",
     (2, 14): "3.8.0.post29",
+    (2, 15): "3.9.0.post30",
+    (2, 16): "3.9.0.post30",
 }
 
 # By Python's minor version; the patch level need not match.

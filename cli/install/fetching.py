@@ -46,7 +46,7 @@ def stage_package(package: Package, folder: Path) -> None:
     """Leaves in `folder` what belongs in site-packages."""
     if (tool := package_tool("install")) is None:
         raise CommandError("This Python has neither pip nor ensurepip, and uv is not on the PATH. Install uv or pip.")
-    source = [f"{package.name}=={package.version}"]
+    source = [f"{package.name}=={package.version}" if package.version else package.name]
     if package.download:
         wheel = download(package.download, folder.parent)
         _open_archive(wheel).close()
@@ -62,7 +62,7 @@ def stage_package(package: Package, folder: Path) -> None:
         )
     if finished.returncode:
         raise CommandError(
-            f"{package.name} {package.version} could not be fetched:\n{last_lines(finished.stdout, 6)}\n"
+            f"{package} could not be fetched:\n{last_lines(finished.stdout, 6)}\n"
             "Check the connection and the disk space, then run this again."
         )
     for name in LEFT_OUT:

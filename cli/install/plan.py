@@ -13,11 +13,14 @@ TRITONS = ("triton", "triton-windows", "pytorch-triton")  # All of them own the 
 @dataclass(frozen=True)
 class Package:
     name: str
-    version: str
+    version: str  # As pip reads it after `==`. Empty for the newest.
     backend: str  # Its trial proves the install.
     replaces: tuple[str, ...] = ()
     download: Download | None = None  # Otherwise it comes from the package index.
     skipped_by: str = ""  # The flag that leaves it out, if it is optional.
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version or '(the newest)'}"
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,6 @@ def _refusal(machine: Machine) -> str:
         return ""
     if machine.architecture != "x86_64":
         return f"The Windows builds that this installer knows are for x86-64, not {machine.architecture}. {both}"
-    if torch not in catalogue.TRITON_WINDOWS:
-        return f"This SagePatch does not know which Triton matches torch {machine.torch}. Update SagePatch. {both}"
     if not machine.has_headers and machine.python not in catalogue.HEADERS:
         return (
             "Triton needs Python's headers, and no archive of them is known for Python {}.{}. ".format(*machine.python)
@@ -92,8 +93,10 @@ def _installed(machine: Machine, *names: str) -> tuple[str, ...]:
 
 
 def _windows_triton(machine: Machine) -> Package | str:
+    """A torch newer than the catalogue gets the Triton that it asks for on Linux, or the newest. The trial decides."""
     major, minor = numbers(machine.torch)[:2]
-    wanted, present = catalogue.TRITON_WINDOWS[major, minor], _installed(machine, *TRITONS)
+    asked_for = machine.triton_for_torch and "{}.{}.*".format(*numbers(machine.triton_for_torch))
+    wanted, present = catalogue.TRITON_WINDOWS.get((major, minor), asked_for), _installed(machine, *TRITONS)
     if present == ("triton-windows",) and numbers(version := machine.packages[present[0]])[:2] == numbers(wanted)[:2]:
         return f"triton-windows {version} already matches this torch."
     return Package("triton-windows", wanted, "triton_int8", present)

@@ -37,7 +37,7 @@ def carry_out(plan: Plan) -> None:
     with changing() as changes:
         staged = {package: changes.folder / str(number) for number, package in enumerate(plan.packages)}
         for package, folder in staged.items():
-            print(f"Fetching {package.name} {package.version} ...", flush=True)
+            print(f"Fetching {package} ...", flush=True)
             with _blaming(package):
                 stage_package(package, folder)
         if plan.headers:

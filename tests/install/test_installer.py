@@ -181,6 +181,18 @@ def test_without_consent_it_shows_the_plan_and_touches_nothing(setup, files, arg
     assert setup.environment.contents() == setup.before and not files.requests
 
 
+@pytest.mark.parametrize(("asked_for", "shown"), [("3.8.0", "3.8.*"), ("", "(the newest)")])
+def test_a_newer_torch_keeps_a_triton_only_if_it_passes_the_trial(setup, files, asked_for, shown):
+    newer = {"PRETEND_TORCH": f"2.17.0,{asked_for}"}
+    sound = files.files[TRITON_FILE]
+    unfit = {"triton/__init__.py": "raise ImportError('for another torch')"}
+    files.files[TRITON_FILE] = archive(distribution("triton_windows", TRITON, unfit))
+    assert f"Install triton-windows {shown}," in setup.assert_fails_cleanly("for another torch", **newer)
+    files.files[TRITON_FILE] = sound
+    status, output = setup.install("--yes", "--no-sage", **newer)
+    assert status == 0 and f"triton_windows-{TRITON}" in setup.versions(), output
+
+
 def test_uv_serves_where_there_is_no_pip_and_sage_can_be_left_out_after_it_fails(tmp_path, files):
     setup = Setup(tmp_path, files, hidden=["pip", "pip-*"])
     del files.files[SAGE_FILE]

@@ -78,7 +78,13 @@ def test_no_requirement_can_change_torch():
     lines = [line.partition("#")[0].strip() for line in (PACK / "requirements.txt").read_text().splitlines()]
     assert list(filter(None, lines)) == PROJECT["project"]["dependencies"] == []
     extras = [Requirement(line) for lines in PROJECT["project"]["optional-dependencies"].values() for line in lines]
-    assert {extra.name for extra in extras} == {"diffusers", "kernels", "sageattention", "triton-windows"}
+    assert {extra.name for extra in extras} == {
+        "diffusers",
+        "kernels",
+        "sageattention",
+        "transformers",
+        "triton-windows",
+    }
     triton = next(extra.marker for extra in extras if extra.name == "triton-windows")
     assert triton.evaluate({"sys_platform": "win32"}) and not triton.evaluate({"sys_platform": "linux"})
 

@@ -10,10 +10,10 @@ from sagepatch.cli.machine import Machine
 
 TRITON_BY_TORCH = {
     "2.7.1": "3.3", "2.8.0": "3.4", "2.9.1": "3.5", "2.10.0": "3.6",
-    "2.11.0": "3.6", "2.12.0": "3.7", "2.13.0": "3.7", "2.14.1": "3.8",
+    "2.11.0": "3.6", "2.12.0": "3.7", "2.13.0": "3.7", "2.14.1": "3.8", "2.15.0": "3.9", "2.16.0": "3.9",
 }  # fmt: skip
 SAGE_BY_CUDA = {"12.6": None, "12.8": "cu128", "12.9": "cu128", "13.0": "cu130", "13.2": "cu130"}
-TORCH_WITH_SAGE = {"2.10.0", "2.11.0", "2.12.0", "2.13.0", "2.14.1"}
+TORCH_WITH_SAGE = {"2.10.0", "2.11.0", "2.12.0", "2.13.0", "2.14.1", "2.15.0", "2.16.0"}
 GPUS = {"Turing": 75, "A100": 80, "Ampere": 86, "Ada": 89, "Hopper": 90, "B200": 100, "RTX 50": 120, "GB10": 121}
 GPUS_WITH_SAGE = {"A100", "Ampere", "Ada", "Hopper", "RTX 50"}
 HAS_HEADERS = {"portable": False, "Desktop": True, "venv": True}
@@ -51,6 +51,16 @@ def test_the_table_for_windows(torch, gpu):
         assert not (again.packages or again.headers or again.refusal), machine
 
 
+@pytest.mark.parametrize(
+    ("asked_for", "present", "planned"),
+    [("3.10.0", "3.9.0.post30", ["3.10.*"]), ("3.10.0", "3.10.1.post31", []), ("", "3.9.0.post30", [""])],
+)
+def test_a_newer_torch_gets_the_triton_that_it_asks_for_or_the_newest(asked_for, present, planned):
+    machine = replace(WINDOWS, torch="2.17.0+cu130", triton_for_torch=asked_for, packages={"triton-windows": present})
+    plan = make_plan(machine, sage=False)
+    assert not plan.refusal and [package.version for package in plan.packages] == planned
+
+
 @pytest.mark.parametrize("torch", TRITON_BY_TORCH)
 def test_the_table_for_linux(torch):
     triton = f"{TRITON_BY_TORCH[torch]}.0"
@@ -73,7 +83,6 @@ def test_the_table_for_linux(torch):
         ({"torch": "2.14.1+cpu", "cuda": "", "generation": 0}, "without CUDA", True),
         ({"generation": 0}, "no NVIDIA GPU", True),
         ({"torch": "2.6.0+cu126"}, "too old", True),
-        ({"torch": "2.15.0.dev20270101+cu130"}, "Update SagePatch", True),
         ({"python": (3, 14), "has_headers": False}, "Python 3.14", True),
         ({"architecture": "arm64"}, "arm64", True),
         ({"system": "linux", "kind": "system"}, "virtual environment", True),
