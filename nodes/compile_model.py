@@ -70,7 +70,7 @@ class SagePatchCompile(io.ComfyNode):
 
     @classmethod
     def validate_inputs(
-        cls, scope: str | bool | None = None, shapes: str | None = None, mode: str | None = None
+        cls, scope: str | bool | None = None, shapes: str | bool | None = None, mode: str | None = None
     ) -> bool | str:
         """Gives the reason for refusing torch's other modes. A linked input has no value yet."""
         mode = kjnodes.compile_choices(scope, shapes, mode)["mode"]
@@ -86,7 +86,7 @@ class SagePatchCompile(io.ComfyNode):
         model: ModelPatcher,
         fp16_accumulation: str = "auto",
         scope: str | bool = "blocks",
-        shapes: str = "auto",
+        shapes: str | bool = "auto",
         mode: str = "default",
         fullgraph: bool = False,
     ) -> io.NodeOutput:

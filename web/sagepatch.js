@@ -8,10 +8,13 @@ import { doctorTab } from "./doctor.js";
 import { element } from "./elements.js";
 import * as status from "./status.js";
 import { KINDS, addStatusBox } from "./statusBox.js";
+import { switchCommand } from "./switching.js";
 import { toastReport, toastWarning } from "./toasts.js";
 
 app.registerExtension({
   name: "SagePatch",
+  commands: [switchCommand],
+  menuCommands: [{ path: ["Edit"], commands: [switchCommand.id] }],
 
   setup() {
     const href = new URL("sagepatch.css", import.meta.url).href;

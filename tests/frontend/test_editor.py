@@ -223,6 +223,52 @@ def test_a_kjnodes_workflow_switches_to_our_nodes(editor):
     expect(editor.status("attention")).to_contain_text("sage3 cannot run here: ")
 
 
+# Stands in for an installed KJNodes, whose nodes ComfyUI then never offers to replace.
+INSTALL_KJNODES = """() => {
+    const widgets = {
+        PathchSageAttentionKJ: ["sage_attention", "allow_compile"],
+        TorchCompileModelWanVideoV2: ["backend", "fullgraph", "mode", "dynamic", "compile_transformer_blocks_only"],
+    };
+    for (const [name, names] of Object.entries(widgets)) {
+        const kind = (widget) => (/attention|backend|^mode/.test(widget) ? "STRING" : "BOOLEAN");
+        const required = { model: ["MODEL", {}], ...Object.fromEntries(names.map((each) => [each, [kind(each), {}]])) };
+        const outputs = { output: ["MODEL"], output_name: ["MODEL"], output_is_list: [false], output_node: false };
+        const about = { name, display_name: name, description: "", category: "KJNodes", python_module: "kjnodes" };
+        app.registerNodeDef(name, { ...about, ...outputs, input: { required } });
+    }
+}"""
+
+
+@on("pinned-classic", "newest-newer")
+def test_a_command_switches_installed_kjnodes_also_when_bypassed_or_in_a_subgraph(editor, request):
+    editor.page.evaluate(INSTALL_KJNODES)
+    request.addfinalizer(editor.reload)
+    graph = small_flux(editor)
+    sage = editor.add("PathchSageAttentionKJ", 400, 100, sage_attention="sageattn3")
+    bypassed = editor.add("PathchSageAttentionKJ", 400, 400, sage_attention="sageattn_qk_int8_pv_fp8_cuda")
+    wired = editor.add("PathchSageAttentionKJ", 400, 700)
+    theirs = {"fullgraph": True, "mode": "reduce-overhead", "dynamic": True, "compile_transformer_blocks_only": False}
+    inner = editor.add("TorchCompileModelWanVideoV2", 800, 100, **theirs)
+    editor.wire(wired, allow_compile=(editor.add("PrimitiveBoolean", 0, 800), 0))
+    for source, target in itertools.pairwise([graph.source, sage, bypassed, inner, graph.sampler]):
+        editor.wire(target, model=(source, 0))
+    editor.page.evaluate("id => { app.rootGraph.getNodeById(id).mode = 4; }", bypassed)
+    editor.page.evaluate("id => { app.rootGraph.convertToSubgraph(new Set([app.rootGraph.getNodeById(id)])); }", inner)
+
+    editor.command("SagePatch.SwitchNodes")
+    expect(editor.toasts()).to_contain_text(f"Switched 3 nodes. A setting of PathchSageAttentionKJ (#{wired}) comes")
+    workflow, prompt = editor.exported()
+    (saved,) = (node for node in workflow["nodes"] if str(node["id"]) == str(bypassed))
+    assert (saved["type"], saved["mode"], saved["widgets_values"][0]) == ("SagePatchAttention", 4, "sage_fp8_cuda")
+    compiled = prompt[prompt[str(graph.sampler)]["inputs"]["model"][0]]
+    choices = [compiled["inputs"][name] for name in ("scope", "shapes", "mode", "fullgraph", "model")]
+    assert compiled["class_type"] == "SagePatchCompile"
+    assert choices == ["model", "dynamic", "default", True, [str(sage), 0]]
+    attention = prompt[str(sage)]["inputs"]
+    assert (attention["backend"], attention["precision"]) == ("sage3", "fast")
+    assert attention["model"] == [str(graph.source), 0] and prompt[str(wired)]["class_type"] == "PathchSageAttentionKJ"
+
+
 @on("pinned-classic", "pinned-newer", "newest-classic", "newest-newer")
 def test_from_search_to_reload(editor, request):
     graph = small_flux(editor, "fp16 accumulation")

@@ -102,12 +102,9 @@ def test_models_of_two_families_are_refused(server):
         server.outputs_of({**comparison(), "fault": other})
 
 
-def as_exported(workflow):
-    return {name: {**node, "_meta": {"title": name}} for name, node in workflow.items()}
-
-
 def run_with(server, *patches):
-    return server.run(as_exported(sampling_workflow("small-wan", patches)))
+    """As scripts write a prompt, with no `_meta`."""
+    return server.run(sampling_workflow("small-wan", patches))
 
 
 def test_kjnodes_auto_is_ours_and_its_disabled_installs_nothing(server):
@@ -140,23 +137,33 @@ def test_kjnodes_kernels_are_unlisted_aliases(server, theirs, ours):
         assert ours in [*report["calls"], *(entry["backend"] for entry in report["passed_over"])]
 
 
+def kj_compile(dynamic, mode, **more):
+    return {"backend": "inductor", "fullgraph": True, "mode": mode, "dynamic": dynamic, **more}
+
+
+BLOCKS, WHOLE = ({"compile_transformer_blocks_only": only, "dynamo_cache_size_limit": 64} for only in (True, False))
+RETIRED = ["ModelWanVideo", "ModelFluxAdvanced", "ModelQwenImage", "ModelHyVideo", "LTXModel", "CosmosModel"]
+
+
 @pytest.mark.parametrize(
-    ("blocks_only", "dynamic", "mode", "expected"),
+    ("kind", "theirs", "expected"),
     [
-        (True, "false", "default", "blocks static default"),
-        (False, "true", "max-autotune", "model dynamic max-autotune-no-cudagraphs"),
-        (True, "auto", "reduce-overhead", "blocks auto default"),
+        ("ModelAdvanced", kj_compile("false", "default", **BLOCKS), "blocks static default True"),
+        ("ModelAdvanced", kj_compile("true", "max-autotune", **WHOLE), "model dynamic max-autotune-no-cudagraphs True"),
+        ("ModelAdvanced", kj_compile("auto", "reduce-overhead", **BLOCKS), "blocks auto default True"),
+        ("ModelWanVideoV2", kj_compile(True, "default", **WHOLE), "model dynamic default True"),
+        ("ModelFluxAdvancedV2", kj_compile(False, "reduce-overhead", double_blocks=True), "blocks static default True"),
+        ("ModelWanVideo", kj_compile(False, "reduce-overhead", **BLOCKS), "blocks auto default False"),
+        *((kind, {}, "blocks auto default False") for kind in RETIRED),
     ],
 )
-def test_kjnodes_compile_choices_become_ours(server, blocks_only, dynamic, mode, expected):
-    theirs = {"backend": "inductor", "fullgraph": True, "mode": mode, "dynamic": dynamic, "model": ["loader", 0]}
-    theirs |= {"compile_transformer_blocks_only": blocks_only, "dynamo_cache_size_limit": 64}
+def test_kjnodes_compile_choices_become_ours(server, kind, theirs, expected):
     workflow = {
         "loader": {"class_type": "SagePatchRandomModel", "inputs": {"name": "small-wan"}},
-        "theirs": {"class_type": "TorchCompileModelAdvanced", "inputs": theirs},
+        "theirs": {"class_type": f"TorchCompile{kind}", "inputs": {**theirs, "model": ["loader", 0]}},
         "options": {"class_type": "ShowCompileOptions", "inputs": {"model": ["theirs", 0]}},
     }
-    assert server.outputs_of(as_exported(workflow))["options"]["text"] == [f"{expected} True"]
+    assert server.outputs_of(workflow)["options"]["text"] == [expected]
 
 
 @pytest.mark.parametrize(

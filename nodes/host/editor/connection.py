@@ -16,8 +16,7 @@ def connect() -> None:
     if server is None:
         return
     routes.add_to(server.routes)
-    for replacement in kjnodes.replacements():
-        server.node_replace_manager.register(replacement)
+    kjnodes.offer_replacements(server)
     sender = _Sender(server)
     notices.listeners.append(sender.send)
     notices.log.addHandler(sender)

@@ -1,4 +1,4 @@
-"""Lets a workflow made with KJNodes' Sage or compile node run on ours, when that pack is absent.
+"""Lets a workflow made with KJNodes' Sage or compile nodes run on ours.
 
 The host copies a replaced node's values unchanged, so that pack's choices are unlisted aliases of ours.
 """
@@ -23,37 +23,54 @@ ALIASES: dict[str, dict[str, dict[str, str]]] = {
     "shapes": {"true": {"shapes": "dynamic"}, "false": {"shapes": "static"}},
     "mode": {"reduce-overhead": {"mode": "default"}, "max-autotune": {"mode": "max-autotune-no-cudagraphs"}},
 }
+_FIRST_WIDGETS = ("backend", "fullgraph", "mode")
+# Each compile node's widgets in their order, as far as the last that has a counterpart.
+COMPILE_NODES = {
+    "TorchCompileModelAdvanced": (*_FIRST_WIDGETS, "dynamic", "compile_transformer_blocks_only"),
+    "TorchCompileModelWanVideoV2": (*_FIRST_WIDGETS, "dynamic", "compile_transformer_blocks_only"),
+    "TorchCompileModelFluxAdvancedV2": (*_FIRST_WIDGETS, "double_blocks", "single_blocks", "dynamic"),
+    # KJNodes has retired these and taken their widgets away, so a prompt may hold the model alone.
+    "TorchCompileModelWanVideo": (),
+    "TorchCompileModelFluxAdvanced": (),
+    "TorchCompileModelQwenImage": (),
+    "TorchCompileModelHyVideo": (),
+    "TorchCompileLTXModel": (),
+    "TorchCompileCosmosModel": (),
+}
+COMPILE_INPUTS = {
+    "compile_transformer_blocks_only": "scope",
+    "dynamic": "shapes",
+    "mode": "mode",
+    "fullgraph": "fullgraph",
+}
+SAGE_NODE = "PathchSageAttentionKJ"
 
 
-def replacements() -> list[io.NodeReplace]:
+def offer_replacements(server: Any) -> None:
     # Only inputs that the old node requires are mapped: the host fails on one that a prompt leaves out.
-    return [
-        io.NodeReplace(
-            new_node_id="SagePatchAttention",
-            old_node_id="PathchSageAttentionKJ",
-            old_widget_ids=["sage_attention", "allow_compile"],
-            input_mapping=[
-                {"new_id": "model", "old_id": "model"},
-                {"new_id": "precision", "set_value": "balanced"},  # Before the backend, whose alias may change it.
-                {"new_id": "backend", "old_id": "sage_attention"},
-            ],
-            output_mapping=[{"new_idx": 0, "old_idx": 0}],
-        ),
-        io.NodeReplace(
-            new_node_id="SagePatchCompile",
-            old_node_id="TorchCompileModelAdvanced",
-            old_widget_ids=["backend", "fullgraph", "mode", "dynamic", "compile_transformer_blocks_only"],
-            input_mapping=[
-                {"new_id": "model", "old_id": "model"},
-                {"new_id": "fp16_accumulation", "set_value": "auto"},
-                {"new_id": "scope", "old_id": "compile_transformer_blocks_only"},
-                {"new_id": "shapes", "old_id": "dynamic"},
-                {"new_id": "mode", "old_id": "mode"},
-                {"new_id": "fullgraph", "old_id": "fullgraph"},
-            ],
-            output_mapping=[{"new_idx": 0, "old_idx": 0}],
-        ),
+    attention = [
+        {"new_id": "precision", "set_value": "balanced"},  # Before the backend, whose alias may change it.
+        {"new_id": "backend", "old_id": "sage_attention"},
     ]
+    offers = [("SagePatchAttention", SAGE_NODE, ["sage_attention", "allow_compile"], attention)]
+    for old_node, widgets in COMPILE_NODES.items():
+        carried = [{"new_id": ours, "old_id": theirs} for theirs, ours in COMPILE_INPUTS.items() if theirs in widgets]
+        inputs = [{"new_id": "fp16_accumulation", "set_value": "auto"}, *carried]
+        offers.append(("SagePatchCompile", old_node, list(widgets), inputs))
+    for new_node, old_node, old_widgets, inputs in offers:
+        inputs = [{"new_id": "model", "old_id": "model"}, *inputs]
+        replacement = io.NodeReplace(new_node, old_node, old_widgets, inputs, [{"new_idx": 0, "old_idx": 0}])
+        server.node_replace_manager.register(replacement)
+    server.add_on_prompt_handler(_with_meta)
+
+
+def _with_meta(request: Any) -> Any:
+    """Scripts leave a node's `_meta` out, and the host cannot replace a node without it."""
+    prompt = request.get("prompt")
+    for node in prompt.values() if isinstance(prompt, dict) else ():
+        if isinstance(node, dict) and node.get("class_type") in (SAGE_NODE, *COMPILE_NODES):
+            node.setdefault("_meta", {})
+    return request
 
 
 def for_the_editor(name: str) -> dict[str, Any]:
@@ -68,10 +85,10 @@ def translated(**inputs: Any) -> dict[str, Any]:
     return meant
 
 
-def compile_choices(scope: str | bool | None, shapes: str | None, mode: str | None) -> dict[str, Any]:
-    """A replaced node, known by its boolean scope, runs without CUDA graphs. Others who ask for them are refused."""
+def compile_choices(scope: str | bool | None, shapes: str | bool | None, mode: str | None) -> dict[str, Any]:
+    """A replaced node, known by a boolean choice, runs without CUDA graphs. Others who ask for them are refused."""
     choices = translated(scope=scope, shapes=shapes, mode=mode)
-    return choices if isinstance(scope, bool) else {**choices, "mode": mode}
+    return choices if bool in (type(scope), type(shapes)) else {**choices, "mode": mode}
 
 
 def refusal(name: str, value: object, listed: tuple[str, ...]) -> str | None:
