@@ -20,8 +20,7 @@ def connect() -> None:
 
         routes.add_to(server.routes)
     with notices.optional("replacing KJNodes' nodes"):
-        for replacement in kjnodes.replacements():
-            server.node_replace_manager.register(replacement)
+        kjnodes.offer_replacements(server)
     sender = _Sender(server)
     notices.listeners.append(sender.send)
     notices.log.addHandler(sender)
