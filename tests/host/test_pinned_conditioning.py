@@ -3,7 +3,6 @@ from unittest.mock import Mock
 import comfy.model_management
 import pytest
 import torch
-from comfy.patcher_extension import WrappersMP
 
 from sagepatch.nodes.host.pinned_conditioning import pinned
 from support.host import patched
@@ -41,13 +40,13 @@ def test_a_lack_of_pinned_memory_is_no_error(monkeypatch):
 
 @pytest.mark.gpu
 def test_the_prompt_reaches_the_host_pinned_unless_the_user_forbids_it(flux, monkeypatch):
-    model, seen = patched(flux.model, "native"), []
+    model, seen, upload = patched(flux.model, "native"), [], flux.model.model._apply_model
 
-    def watch(executor, x, t, c_concat, c_crossattn, *rest, **conditions):
+    def watch(_, x, t, c_concat, c_crossattn, *rest, **conditions):
         seen.append(c_crossattn.is_pinned())
-        return executor(x, t, c_concat, c_crossattn, *rest, **conditions)
+        return upload(x, t, c_concat, c_crossattn, *rest, **conditions)
 
-    model.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "watch", watch)
+    monkeypatch.setattr(type(flux.model.model), "_apply_model", watch)
     with_pinning = flux.sample(model, text=LONG_PROMPT)
     monkeypatch.setattr(comfy.model_management, "MAX_PINNED_MEMORY", -1)
     assert torch.equal(flux.sample(model, text=LONG_PROMPT).latent, with_pinning.latent)

@@ -5,7 +5,7 @@ import torch
 
 from sagepatch.cli.errors import CommandError
 from sagepatch.cli.harness.server import Server, device_flags
-from sagepatch.cli.harness.workflows import attention_node, compile_node, trial_attention_node
+from sagepatch.cli.harness.workflows import attention_node, compile_node, keep_node, trial_attention_node
 from support.checkpoints import IN_FP16, STOCK_COMPILE, compiles_fp16, from_file, write_overflowing_flux
 
 TOLERANCE = 0.005
@@ -24,7 +24,7 @@ def server(tmp_path_factory):
 
 
 def test_the_pack_loads_and_falls_back_to_what_there_is(server):
-    outcome = server.run(from_file("overflow-double", [attention_node()]))
+    outcome = server.run(from_file("overflow-double", [attention_node(), keep_node()]))
     assert outcome.attention["calls"] and outcome.error_against(server.run(from_file("overflow-double"))) < TOLERANCE
     with pytest.raises(CommandError, match="`sage` cannot run here"):
         server.run(from_file("overflow-double", [attention_node(backend="sage")]))
@@ -34,7 +34,8 @@ def test_the_pack_loads_and_falls_back_to_what_there_is(server):
 def test_compile_model_equals_eager(server):
     for name in ("overflow-double", "overflow-single"):
         eager, ours = (
-            server.run(from_file(name, [IN_FP16, *patches])) for patches in ([], [compile_node(fullgraph=True)])
+            server.run(from_file(name, [IN_FP16, *patches]))
+            for patches in ([], [compile_node(fullgraph=True), keep_node()])
         )
         assert ours.compile["compiled_calls"] == 4 and ours.error_against(eager) < TOLERANCE
     zeroed = server.run(from_file("overflow-double", [IN_FP16, trial_attention_node("zeroed")]))

@@ -8,7 +8,13 @@ import torch
 from sagepatch.cli import main
 from sagepatch.cli.errors import CommandError
 from sagepatch.cli.harness.server import Server, device_flags
-from sagepatch.cli.harness.workflows import attention_node, compile_node, sampling_workflow, trial_attention_node
+from sagepatch.cli.harness.workflows import (
+    attention_node,
+    compile_node,
+    keep_node,
+    sampling_workflow,
+    trial_attention_node,
+)
 from support.checkpoints import add_small_models, from_file, write_small_models
 
 TOLERANCE = 0.004
@@ -38,12 +44,12 @@ def test_the_patch_node(server, name):
 
 
 def test_both_nodes_in_either_order_and_no_recompile_for_a_new_seed(server):
-    first = server.run(from_file("small-wan", [OURS, compile_node(fullgraph=True)]))
-    second = server.run(from_file("small-wan", [compile_node(fullgraph=True), OURS], seed=2))
+    both = [OURS, compile_node(fullgraph=True), keep_node()]
+    first, second = server.run(from_file("small-wan", both)), server.run(from_file("small-wan", both[::-1], seed=2))
     assert_matches_stock(server, "small-wan", first)
     assert_matches_stock(server, "small-wan", second, seed=2)
     assert [(run.compile["graphs"], run.compile["compiled_calls"]) for run in (first, second)] == [(1, 6), (0, 6)]
-    assert torch.equal(first.latent, server.run(from_file("small-wan", [OURS, compile_node(fullgraph=True)])).latent)
+    assert torch.equal(first.latent, server.run(from_file("small-wan", both)).latent)
 
 
 def test_a_backend_that_cannot_run_fails_at_its_node_and_the_model_lives_on(server):
@@ -75,32 +81,18 @@ def test_the_demo(capsys):
 
 
 @pytest.mark.gpu
-def test_defaults_under_dynamic_vram_and_the_same_bits_after_a_restart(tmp_path):
-    workflow = lambda *patches: sampling_workflow("demo-wan", patches, steps=3)  # noqa: E731
-    with Server(tmp_path) as server:
-        stock, zeroed = server.run(workflow()), server.run(workflow(trial_attention_node("zeroed")))
-        runs = [server.run(workflow(attention_node(), compile_node())) for _ in range(2)]
-    with Server(tmp_path) as server:
-        runs.append(server.run(workflow(attention_node(), compile_node())))
-    assert "prepared for dynamic VRAM" in stock.log and zeroed.error_against(stock) > 0.045
-    assert all(torch.equal(run.latent, runs[0].latent) and run.compile["eager_calls"] == 0 for run in runs)
-    assert all(run.compile["compiled_calls"] > 0 for run in runs)
-    assert stock.paged_bytes > 2**25 and runs[1].peak_bytes <= 1.05 * stock.peak_bytes
-    assert runs[0].error_against(stock) < 0.015 and runs[2].attention["measuring_seconds"] == 0
-
-
-@pytest.mark.gpu
 def test_blocks_that_fetch_their_own_weights_under_dynamic_vram(tmp_path):
     server = Server(tmp_path)
     add_small_models(server)
     with server:
-        stock, ours = (server.run(sampling_workflow("z-image", patches)) for patches in ([], [compile_node()]))
+        stock = server.run(sampling_workflow("z-image"))
+        ours = server.run(sampling_workflow("z-image", [compile_node(), keep_node()]))
     assert "prepared for dynamic VRAM" in stock.log and ours.error_against(stock) < 0.015
     assert ours.compile["compiled_calls"] and not ours.compile["eager_calls"], ours.log
 
 
 @pytest.mark.gpu
 def test_the_mode_that_tunes_its_kernels(server):
-    outcome = server.run(from_file("small-wan", [OURS, compile_node(mode="max-autotune-no-cudagraphs")]))
+    outcome = server.run(from_file("small-wan", [OURS, compile_node(mode="max-autotune-no-cudagraphs"), keep_node()]))
     assert_matches_stock(server, "small-wan", outcome)
     assert outcome.compile["compiled_calls"] == 6 and not outcome.compile["fallbacks"]

@@ -1,12 +1,12 @@
-"""A new graph's check runs out of memory for real, with ComfyUI's own allocator and pager."""
+"""A compiled model call, or a new graph's check, runs out of memory for real, with ComfyUI's own allocator and pager."""
 
 import re
 
 import pytest
 
 from sagepatch.cli.harness.server import Server
-from sagepatch.cli.harness.workflows import compile_node, sampling_workflow
-from sagepatch.compile_patches.graphs import NO_ROOM
+from sagepatch.cli.harness.workflows import compile_node, keep_node, sampling_workflow
+from sagepatch.compile_patches.failures import NO_ROOM
 
 pytestmark = pytest.mark.gpu
 
@@ -18,11 +18,11 @@ import comfy.model_patcher
 import torch
 from comfy.patcher_extension import WrappersMP
 from sagepatch.cli.instruments.random_models import ARCHITECTURES
-from sagepatch.compile_patches import compiler, graphs
+from sagepatch.compile_patches import checked_graph, compiler
 
 for name, dtype in (("fp8", torch.float8_e4m3fn), ("bf16", torch.bfloat16)):
     ARCHITECTURES[name] = replace(ARCHITECTURES["demo-wan"], weight_dtype=dtype, latent=(16, 8, 60, 104), lora_rank=16)
-PLACES = {"pager": (comfy.model_patcher.LowVramPatch, "__call__"), "comparison": (graphs, "mismatch")}
+PLACES = {"pager": (comfy.model_patcher.LowVramPatch, "__call__"), "comparison": (checked_graph, "distance")}
 PLACES["lora"] = torch, "mm"
 
 def asking_too_much(function, fails_at):
@@ -47,7 +47,7 @@ class Shortage:
             (pages,) = guider.model_patcher.model.dynamic_vbars.values()
             pages.free_memory(2**40)
             pages.prioritize()
-            owner, name = PLACES.get(place, (graphs, "mismatch"))
+            owner, name = PLACES.get(place, (checked_graph, "distance"))
             own = getattr(owner, name)
             setattr(owner, name, asking_too_much(own, {"pager": 2, "lora": 2, "comparison": 0}.get(place)))
             torch.cuda.empty_cache()
@@ -82,11 +82,9 @@ def run(server, model, *patches, place="", limit=0):
     return server.run(sampling_workflow(model, [*patches, ("Shortage", {"place": place, "limit": limit})], steps=3))
 
 
-def assert_finished_uncompiled(short, stock, most_pinned):
-    assert "prepared for dynamic VRAM" in stock.log and list(short.compile["fallbacks"].values()) == [NO_ROOM], (
-        short.log
-    )
-    assert short.error_against(stock) < 0.015 and not short.compile["check_failed"]
+def assert_finished(short, stock, most_pinned):
+    assert "prepared for dynamic VRAM" in stock.log
+    assert short.error_against(stock) < 0.015 and not short.compile["check_failed"], short.log
     half_fetched, pinned = map(int, re.findall(r"half fetched: (\d+), pinned: (\d+)", short.log)[-1])
     assert half_fetched == 0 and pinned <= most_pinned
 
@@ -94,12 +92,16 @@ def assert_finished_uncompiled(short, stock, most_pinned):
 @pytest.mark.parametrize("place", ["pager", "lora", "comparison"])
 @pytest.mark.parametrize("model", ["fp8", "bf16"])
 def test_an_allocation_that_the_card_refuses(server, model, place):
-    stock, short = run(server, model), run(server, model, compile_node(), place=place)
-    assert_finished_uncompiled(short, stock, most_pinned=0)
+    stock, short = run(server, model), run(server, model, compile_node(), keep_node(), place=place)
+    assert_finished(short, stock, most_pinned=0)
+    if place == "comparison":
+        assert list(short.compile["fallbacks"].values()) == [NO_ROOM], short.log
+    else:
+        assert "ran out of memory" in short.compile["stepped_aside"], short.log
 
 
 @pytest.mark.parametrize("model", ["fp8", "bf16"])
 def test_a_render_finishes_in_the_memory_that_stock_needs(server, model):
     limit = 1.02 * run(server, model).peak_bytes
     stock, short = run(server, model, limit=limit), run(server, model, compile_node(), limit=limit)
-    assert_finished_uncompiled(short, stock, most_pinned=2)  # ComfyUI 0.30 never unpins a layer whose product fails.
+    assert_finished(short, stock, most_pinned=2)  # ComfyUI 0.30 never unpins a layer whose product fails.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sagepatch.cli.harness.server import Server
-from sagepatch.cli.harness.workflows import compile_node, sampling_workflow
+from sagepatch.cli.harness.workflows import compile_node, keep_node, sampling_workflow
 
 pytestmark = pytest.mark.gpu
 
@@ -18,11 +18,11 @@ import comfy.ops
 import torch
 from comfy.patcher_extension import WrappersMP
 from sagepatch.cli.instruments.random_models import ARCHITECTURES, with_random_lora
-from sagepatch.nodes.host import linear_shortcuts
+from sagepatch.nodes.host import dynamic_vram
 
 ARCHITECTURES["fp8-wan"] = replace(ARCHITECTURES["demo-wan"], weight_dtype=torch.float8_e4m3fn, latent=(16, 4, 32, 32))
-same_bits = linear_shortcuts._same_bits
-linear_shortcuts._same_bits = lambda *both: logging.info("shortcut agrees: %s", same_bits(*both)) or same_bits(*both)
+same_bits = dynamic_vram._same_bits
+dynamic_vram._same_bits = lambda *both: logging.info("shortcut agrees: %s", same_bits(*both)) or same_bits(*both)
 
 class Lora:
     INPUT_TYPES = classmethod(lambda cls: {"required": {"model": ("MODEL",), "seed": ("INT",)}})
@@ -32,7 +32,7 @@ class Lora:
         return (with_random_lora(model, 16, seed) if seed else model,)
 
 ARCHITECTURES["bf16-wan"] = replace(ARCHITECTURES["fp8-wan"], weight_dtype=torch.bfloat16)
-fetch, fetches, through = comfy.ops.cast_modules_with_vbar, [], linear_shortcuts.Shortcuts.through
+fetch, fetches, through = comfy.ops.cast_modules_with_vbar, [], dynamic_vram.Shortcuts.through
 comfy.ops.cast_modules_with_vbar = lambda *given, **named: fetches.append(1) or fetch(*given, **named)
 
 buffer_of, turns = comfy.model_management.get_aimdo_cast_buffer, []
@@ -59,7 +59,7 @@ class NoRoom(Lora):
     INPUT_TYPES = classmethod(lambda cls: {"required": {"model": ("MODEL",), "shortcuts": ("BOOLEAN",)}})
 
     def apply(self, model, shortcuts):
-        linear_shortcuts.Shortcuts.through = through if shortcuts else lambda self, layer: layer.forward
+        dynamic_vram.Shortcuts.through = through if shortcuts else lambda self, layer: layer.forward
         model = model.clone()
         model.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "no room", without_room)
         return (model,)
@@ -83,7 +83,7 @@ def test_resident_fp8_weights_with_changing_loras(server):
         return [server.run(sampling_workflow("fp8-wan", [("Lora", {"seed": seed}), *patches])) for _ in range(2)]
 
     with server:
-        ours = [twice(seed, compile_node()) for seed in (1, 2, 0)]
+        ours = [twice(seed, compile_node(), keep_node()) for seed in (1, 2, 0)]
         stock_first, stock = zip(*(twice(seed) for seed in (1, 2, 0)), strict=True)
     assert "prepared for dynamic VRAM" in ours[0][0].log
     assert [first.compile["graphs"] for first, _ in ours] == [1, 0, 0]
@@ -98,7 +98,7 @@ def test_resident_fp8_weights_with_changing_loras(server):
 @pytest.mark.parametrize("model", ["fp8-wan", "bf16-wan"])
 def test_weights_without_room_give_the_hosts_bits_with_changing_loras(server, model):
     def run(seed, shortcuts):
-        patches = [("Lora", {"seed": seed}), compile_node(), ("NoRoom", {"shortcuts": shortcuts})]
+        patches = [("Lora", {"seed": seed}), compile_node(), keep_node(), ("NoRoom", {"shortcuts": shortcuts})]
         outcome = server.run(sampling_workflow(model, patches, steps=3))
         assert outcome.compile["compiled_calls"] and not outcome.compile["eager_calls"], outcome.log
         return outcome.latent, int(re.findall(r"the host fetched (\d+)", outcome.log)[-1])
