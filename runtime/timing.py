@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 
 from .current import with_current
+from .errors import is_out_of_memory
 
 SAMPLE_MS = 4.0
 MOST_CALLS_PER_SAMPLE, PRIMING_CALLS = 20, 5
@@ -48,12 +49,17 @@ class Stopwatch:
 def pace(device: torch.device) -> float:
     """Milliseconds for a fixed piece of work, which another program's steady load lengthens as it does any other.
 
-    It is 0 for a CPU, whose speed drifts too much to tell.
+    It is 0 for a CPU, whose speed drifts too much to tell, and infinite on a card that is too full to ask.
     """
     if device.type != "cuda":
         return 0.0
-    x = torch.ones(2048, 2048, dtype=torch.float32, device=device)
-    return _sample(lambda: x @ x, device, MOST_CALLS_PER_SAMPLE, primed=True)
+    try:
+        x = torch.ones(2048, 2048, dtype=torch.float32, device=device)
+        return _sample(lambda: x @ x, device, MOST_CALLS_PER_SAMPLE, primed=True)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return math.inf
 
 
 def was_busy(stored_pace: object, device: torch.device) -> bool:

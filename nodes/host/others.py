@@ -15,7 +15,8 @@ from ...runtime import torch_private
 from .hook import OVERRIDE
 from .model_call import KEY, Options
 
-TRUSTED = frozenset({"comfy", "comfy_extras", "sagepatch", "torch", *sys.stdlib_module_names})
+COMFYUI = ("comfy", "comfy_extras", "comfy_kitchen", "comfy_aimdo")
+TRUSTED = frozenset({*COMFYUI, "sagepatch", "torch", "einops", *sys.stdlib_module_names})
 PLAIN = (type(None), bool, int, float, str, uuid.UUID, torch.device, torch.dtype)
 PATCHES = ("patches", "patches_replace")
 # Options that hold objects which ComfyUI uses only outside the model.
@@ -57,6 +58,7 @@ def only_comfyui_samples(guider: Any, sampler: Any, model_options: Options) -> b
         and list(options["wrappers"][WrappersMP.SAMPLER_SAMPLE])[-1] == KEY
         and not any(each for by_key in options.get("callbacks", {}).values() for each in by_key.values())
         and not any("control" in cond or "gligen" in cond for conds in guider.conds.values() for cond in conds or ())
+        and _is_plain(list(getattr(sampler, "extra_options", {}).values()))
         and all(map(_is_trusted, (guider.predict_noise, sampler.sample, getattr(sampler, "sampler_function", sampler))))
     )
 

@@ -1,4 +1,4 @@
-"""A compiled model call, or a new graph's check, runs out of memory for real, with ComfyUI's own allocator and pager."""
+"""A compiled model call, or a new graph's check, runs out of memory with ComfyUI's real allocator and pager."""
 
 import re
 
