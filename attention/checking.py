@@ -22,7 +22,7 @@ def sampled_rows(queries: int, turn: int) -> list[int]:
 
 
 class Sample:
-    """Exact attention for some rows of a call. It is taken before the kernel runs, which may free the inputs."""
+    """Exact attention for some rows of a call."""
 
     def __init__(self, call: Call, turn: int) -> None:
         self.rows = torch.tensor(sampled_rows(call.queries, turn), device="cpu").to(call.device, non_blocking=True)
@@ -39,7 +39,3 @@ class Sample:
         lse = lse[:, :, self.rows]
         off = torch.where(lse == self._exact_lse, 0, lse - self._exact_lse)  # Both can be minus infinity.
         return error.maximum(off.square().mean(2).sqrt().nan_to_num(torch.inf, torch.inf).max())
-
-
-def is_finite(x: Tensor) -> bool:
-    return bool(torch.linalg.vector_norm(x, torch.inf).isfinite())

@@ -41,6 +41,7 @@ class Site:
         self._phase = 2 * (run.block + 1) + run.position
         lead = 0.0 if not run.in_model else CHECKING_MS if repair.may_take(call) else WAITING_MS
         self._row: repair.Row | None = None
+        self._compared_rows = 0  # In the call whose finding is still unread.
         self._bind(self._route.kernel(lead), 1, call, run)
 
     def serve(self, call: Call, run: Run) -> Result:
@@ -70,7 +71,7 @@ class Site:
 
     def _bind(self, candidate: Candidate, head_groups: int, call: Call, run: Run) -> None:
         self.candidate, self._head_groups, self.fault, self._passed = candidate, head_groups, None, False
-        self._compared_rows: int = 0  # In the call whose finding is still unread.
+        self._compared_rows = 0
         self._launch = handover.bind(candidate, call, self._request)
         if head_groups > 1:
             split = handover.run_in_head_groups

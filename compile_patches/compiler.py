@@ -49,9 +49,9 @@ class CompileReport:
 class Host:
     """What a program that runs the model can hook into."""
 
-    def __init__(self, cache: CompileCache, patches: tuple[str, ...] = ()) -> None:
+    def __init__(self, cache: CompileCache) -> None:
         self.cache, self.report = cache, CompileReport()
-        self.patches = patches  # Names other people's code inside the model.
+        self.patches: tuple[str, ...] = ()  # Names other people's code inside the model.
 
     def manages(self, layer: nn.Module) -> bool:
         """Must this layer's weights be fetched, patched or converted at each call?"""

@@ -145,6 +145,9 @@ class Record:
             _in_memory[self._path] = verdict
         return _in_memory.get(self._path)
 
+    def may_keep(self, part: str) -> bool:
+        return not isinstance(known := self.read(), Verdict) or known.keeps(part)
+
     def write(self, verdict: Verdict | str, lasting: bool) -> None:
         _in_memory[self._path] = verdict
         if lasting and isinstance(verdict, Verdict):

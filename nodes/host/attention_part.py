@@ -21,6 +21,7 @@ from ...runtime.supervisor import LEAST_TOLERANCE, Part
 from .block_numbers import numbering, parse_blocks
 from .hook import OVERRIDE, WITHOUT_OTHERS, Override
 from .model_call import HostCall, Options
+from .others import Others
 from .triton_advice import advise_on_triton
 
 TOLERANCE_IN_BOUNDS = 3  # How far a model's output may move, in multiples of what one attention call may.
@@ -66,16 +67,18 @@ class AttentionPart(Part):
     name = "attention"
 
     def __init__(self, settings: AttentionSettings, call: HostCall) -> None:
-        request, network = settings.request, call.model.diffusion_model
+        request, self._network = settings.request, call.model.diffusion_model
         self._settings, self.required = settings, request.backend != "auto"
         bound = Precision[request.precision].bound(torch.bfloat16)
         self.tolerance = max(LEAST_TOLERANCE, TOLERANCE_IN_BOUNDS * bound)
-        self._numbering = numbering(find_blocks(network))
-        self._takes_image_keys = any("k_img" in dict(module.named_children()) for module in network.modules())
         self._schedule = Schedule(settings, call)
         self.met_override = OVERRIDE in call.options
         self.run, self._trial_run = Run(settings.checks, in_model=True), Run(settings.checks, in_model=True)
         self._trial_steps = itertools.count()
+
+    def prepare(self, _: Others) -> None:
+        self._numbering = numbering(find_blocks(self._network))
+        self._takes_image_keys = any(name.endswith(".k_img") for name, _ in self._network.named_modules())
 
     def subject(self, device: torch.device) -> object:
         settings = self._settings

@@ -57,16 +57,19 @@ def checked_settings(options: CompileOptions, fp16_accumulation: str) -> Compile
 class CompilePart(Part, Host):
     name = "compile"
 
-    def __init__(self, options: CompileOptions, call: HostCall, others: Others) -> None:
+    def __init__(self, options: CompileOptions, call: HostCall) -> None:
         warm_up.wait()
         config.require_compiler()
         if lacking := config.missing({**config.SAFE, **config.MODES[options.mode]}):
             said = f"this torch has no {', '.join(lacking)}. Compiled blocks are checked as ever; no action is needed."
             notices.say_once(said, logging.INFO)
-        Host.__init__(self, cache_in(cache_folder() / "c"), others.names)
+        Host.__init__(self, cache_in(cache_folder() / "c"))
         self._options, self._network, self._device = options, call.model.diffusion_model, call.device
+
+    def prepare(self, others: Others) -> None:
+        self.patches = others.names
         # A norm in the graph fuses with its neighbours, but Triton has an fp8 type only from the RTX 40 series on.
-        self._norm_dtypes = PLAIN_DTYPES + (FP8_DTYPES if nvidia_generation(call.device) >= 89 else ())
+        self._norm_dtypes = PLAIN_DTYPES + (FP8_DTYPES if nvidia_generation(self._device) >= 89 else ())
         self._rope = optional_module("rope", "fusing RoPE")
         self._fetchers = optional_module("weight_fetchers", "compiling blocks that fetch their own weights")
         pager = optional_module("dynamic_vram", "the short way through paged weights")
@@ -74,7 +77,7 @@ class CompilePart(Part, Host):
         # Whoever else is inside a UNet block may read its position, which would cost a graph for each block.
         blocks = [module for module in self._network.modules() if type(module).__name__ == "BasicTransformerBlock"]
         self._unet_blocks = {block: not others.modules.isdisjoint(block.modules()) for block in blocks}
-        self._compiled = CompiledModel(self._network, options, self)
+        self._compiled = CompiledModel(self._network, self._options, self)
         self._is_patched = self._model_is_patched = self._is_overridden = False
         self._replaced_places: set[object] = set()
 

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import comfy.model_management
+import torch
 from comfy.model_base import BaseModel
 
 from ...runtime.current import with_current
@@ -41,11 +42,11 @@ class HostCall(ModelCall):
 
     def subject(self) -> tuple[object, ...]:
         """The model, how its weights are held, the size in steps of 2, and the host's versions."""
-        network, patcher = self.model.diffusion_model, self.model.current_patcher
-        weights = [(tuple(x.shape), str(x.dtype), type(x).__name__) for x in network.parameters()]
+        parameters, patcher = list(self.model.diffusion_model.parameters()), self.model.current_patcher
+        weights = [(x.shape, x.dtype, type(x).__name__) for x in parameters]
         # Two checkpoints of one architecture differ in any vector. The shortest is the cheapest to read.
-        vectors = [x for x in network.parameters() if x.ndim == 1 and not x.is_meta]
-        mark = min(vectors, key=len)[:8].float().tolist() if vectors else None
+        vectors = [x for x in parameters if x.ndim == 1 and not x.is_meta]
+        mark = min(vectors, key=torch.numel)[:8].float().tolist() if vectors else None
         held = (patcher.is_dynamic(), bool(patcher.patches), getattr(self.model, "model_lowvram", False))
         size = sum(x.numel() for x in tensors_in([self.args, list(self.kwargs.values())]) if x.ndim > 3)
         size = size or next(tensors_in(self.args)).numel()

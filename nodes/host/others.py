@@ -24,8 +24,8 @@ OUTSIDE = frozenset({"wrappers", "callbacks", "easycache", "context_window"})
 
 
 class Others(NamedTuple):
-    names: tuple[str, ...]
-    modules: frozenset[nn.Module]  # Those that run such code by a hook or a replaced method.
+    names: tuple[str, ...] = ()
+    modules: frozenset[nn.Module] = frozenset()  # Those that run such code by a hook or a replaced method.
 
 
 def others_inside(network: nn.Module, options: Options, with_wrappers: bool) -> Others:

@@ -21,7 +21,7 @@ from .attention_part import AttentionPart, AttentionSettings
 from .compile_part import CompilePart, CompileSettings
 from .editor import notices
 from .model_call import KEY, HostCall, add_innermost, options_in, recorder_known
-from .others import has_wrappers, only_comfyui_samples, others_inside
+from .others import Others, has_wrappers, only_comfyui_samples, others_inside
 from .pinned_conditioning import host_pins_memory, pinned
 from .reports import Supervised, publish
 
@@ -146,19 +146,25 @@ class Scope:
             return executor(*args, **conditions)
 
     def _first_call(self, call: HostCall) -> Any:
-        patches, record = self._patches, None
+        patches, record, others = self._patches, None, Others()
         supervised = self.models[call.model] = Supervised(call.model, Supervisor([]))
         with notices.optional("speeding this model up"):
-            is_inside_wrappers = isinstance(call.forward, WrapperExecutor)
-            others = others_inside(call.model.diffusion_model, call.options, not is_inside_wrappers)
             if patches.attention:
                 supervised.attention = AttentionPart(patches.attention, call)
             if patches.compile:
                 with notices.optional("Compile Model"):
-                    supervised.compile = CompilePart(patches.compile.options, call, others)
+                    supervised.compile = CompilePart(patches.compile.options, call)
             parts = [part for part in (supervised.attention, supervised.compile) if part]
-            record = Record(call.device, (call.subject(), [part.subject(call.device) for part in parts], patches.timed))
+            found = Record(call.device, (call.subject(), [part.subject(call.device) for part in parts], patches.timed))
+            # Going through SDXL's modules takes as long as a step, so it is spared where the verdict keeps no part.
+            if needed := [part for part in parts if found.may_keep(part.name)]:
+                is_inside_wrappers = isinstance(call.forward, WrapperExecutor)
+                others = others_inside(call.model.diffusion_model, call.options, not is_inside_wrappers)
+            for part in needed:
+                part.prepare(others)
+            record = found
         if record is None or not parts:
+            supervised.attention = supervised.compile = None
             return supervised.supervisor.call(call)
         supervised.supervisor = Supervisor(parts, patches.timed)
         return supervised.supervisor.first_call(call, record, others.names, self._may_begin_again)

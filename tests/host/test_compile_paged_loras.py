@@ -115,7 +115,7 @@ def test_a_new_graphs_check_fetches_no_weight(flux, edited, graphs, monkeypatch)
 def test_the_verdict_does_not_blame_a_part_for_the_rounding(flux, graphs, monkeypatch):
     pager = Pager(monkeypatch, first_block(flux))
     expected = loaded(flux, pager)
-    monkeypatch.setattr(scope, "others_inside", lambda *_: Others((), frozenset()))  # The stand-in is such code.
+    monkeypatch.setattr(scope, "others_inside", lambda *_: Others())  # The stand-in is such code.
     monkeypatch.setattr(Part, "tolerance", 3 * TOLERANCE)
     sampled = flux.sample(compiled(flux.model))
     assert ran_compiled(sampled) and sampled.compile["verdict"]["moved"] < TOLERANCE

@@ -97,7 +97,7 @@ def test_only_what_gains_stays_with_the_same_bits_in_every_run(wan, costs, atten
         assert [figures[key] for key in ("ms", "stock_ms", "speed_up")] == pytest.approx([ms, 100, 100 / ms])
         assert (1e-4 < figures["moved"] < 0.02) == ("attention" in kept)
         assert ("gains nothing" in (report["stepped_aside"] or "")) == (name not in kept)
-    assert third.log.count(f"a model call takes {ms} ms, and 100 ms with stock ComfyUI: {100 / ms:.2f}x") == 1
+    assert third.log.count(f"a model call takes {ms:.0f} ms, and 100 ms with stock ComfyUI: {100 / ms:.2f}x") == 1
 
 
 def test_a_layer_that_fails_in_the_verdicts_run_changes_no_bit(wan, costs, small):
