@@ -12,20 +12,20 @@ from .selection import reference_for
 ROWS, LAST_ROWS = 64, 8
 
 
-def sampled_rows(queries: int, turn: int) -> list[int]:
-    """The last rows, where ragged tiles and wrapped offsets show, and an even spread that moves with each turn."""
+def sampled_rows(queries: int, phase: int) -> list[int]:
+    """The last rows, where ragged tiles and wrapped offsets show, and an even spread that moves with the phase."""
     if queries <= ROWS:
         return list(range(queries))
     span, count = queries - LAST_ROWS, ROWS - LAST_ROWS
-    spread = sorted((index * span // count + turn * 37) % span for index in range(count))
+    spread = sorted((index * span // count + phase * 37) % span for index in range(count))
     return spread + list(range(span, queries))
 
 
 class Sample:
     """Exact attention for some rows of a call."""
 
-    def __init__(self, call: Call, turn: int) -> None:
-        self.rows = torch.tensor(sampled_rows(call.queries, turn), device="cpu").to(call.device, non_blocking=True)
+    def __init__(self, call: Call, phase: int) -> None:
+        self.rows = torch.tensor(sampled_rows(call.queries, phase), device="cpu").to(call.device, non_blocking=True)
         sample = call.query_rows(self.rows)
         sample.wants_lse = call.wants_lse
         self._exact, self._exact_lse = run_candidate(reference_for(sample), sample, Request())

@@ -14,15 +14,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from .forward import FP8_DEPTH, LOWEST_LEVEL
+from .forward import FP8_DEPTH, LOWEST_MAX
 from .hopper_softmax import as_operand, probabilities
 from .packing import IS_BIASED, K_SCALE, KEY_BIASES, ROUNDER, SCALE_FLOOR, V_SCALE
 
 ROWS, WARPGROUPS = gl.constexpr(64), gl.constexpr(3)
 SUM_WIDTH = gl.constexpr(8)  # The narrowest matrix product.
 ROW_MAJOR = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-# A tile's memo, in shared memory. The sum is kept in units of the latest V scale that was not zero.
-MEMO_K_SCALE, MEMO_IS_BIASED, MEMO_UNIT_CHANGE, MEMO_UNIT, MEMO_SIZE = (gl.constexpr(place) for place in range(5))
+# Places in a tile's scales, in shared memory. The accumulator's scale is the latest V scale that was not zero.
+AT_K_SCALE, AT_IS_BIASED, AT_RESCALE, AT_ACC_SCALE, SCALES = (gl.constexpr(place) for place in range(5))
 # Renamed after Triton 3.6.
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 start_loading = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -40,33 +40,33 @@ def next_stage(stage, phase, STAGES: gl.constexpr):
 
 
 @gluon.jit
-def memo_for(note, unit):
-    """With the unit that holds from this tile on."""
-    v_scale = gl.load(note + V_SCALE)
-    new_unit = gl.where(v_scale == 0, unit, v_scale)
-    place = gl.arange(0, MEMO_SIZE, gl.BlockedLayout([1], [32], [1], [0]))
-    memo = gl.where(place == MEMO_UNIT, new_unit, unit / new_unit)
-    memo = gl.where(place == MEMO_K_SCALE, gl.load(note + K_SCALE), memo)
-    return gl.where(place == MEMO_IS_BIASED, gl.load(note + IS_BIASED), memo), new_unit
+def scales_of(tile_info, acc_scale):
+    """A tile's scales, and the accumulator's scale from this tile on."""
+    v_scale = gl.load(tile_info + V_SCALE)
+    new_acc_scale = gl.where(v_scale == 0, acc_scale, v_scale)
+    place = gl.arange(0, SCALES, gl.BlockedLayout([1], [32], [1], [0]))
+    scales = gl.where(place == AT_ACC_SCALE, new_acc_scale, acc_scale / new_acc_scale)
+    scales = gl.where(place == AT_K_SCALE, gl.load(tile_info + K_SCALE), scales)
+    return gl.where(place == AT_IS_BIASED, gl.load(tile_info + IS_BIASED), scales), new_acc_scale
 
 
 @gluon.jit
-def read(memo, PLACE: gl.constexpr):
-    return gl.sum(memo.slice(PLACE, 1).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+def read(scales, PLACE: gl.constexpr):
+    return gl.sum(scales.slice(PLACE, 1).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
 
 @gluon.jit
-def stream_tiles(k_source, v_source, notes, ring, sizes):
-    k_tiles, v_tiles, memos, filled, emptied = ring
+def stream_tiles(k_source, v_source, metadata, ring, sizes):
+    k_tiles, v_tiles, scale_ring, filled, emptied = ring
     jobs, _, group, queries, key_tiles = sizes
     stage, phase = 0, 1
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
         first = job // gl.cdiv(queries, WARPGROUPS * ROWS) // group * key_tiles
-        unit = gl.to_tensor(1.0)
+        acc_scale = gl.to_tensor(1.0)
         for tile in range(first, first + key_tiles):
-            memo, unit = memo_for(notes + tile.to(gl.int64) * (KEY_BIASES + k_tiles.shape[1]), unit)
+            scales, acc_scale = scales_of(metadata + tile.to(gl.int64) * (KEY_BIASES + k_tiles.shape[1]), acc_scale)
             mbarrier.wait(emptied.index(stage), phase)
-            memos.index(stage).store(memo)
+            scale_ring.index(stage).store(scales)
             sync_warps()
             mbarrier.expect(filled.index(stage), k_source.block_type.nbytes + v_source.block_type.nbytes)
             start_loading(k_source, [tile * k_tiles.shape[1], 0], filled.index(stage), k_tiles.index(stage))
@@ -132,35 +132,35 @@ def row_sums(pending, like):
 
 
 @gluon.jit
-def attend_tile(state, q_tile, q_scale, k_tile, v_tile, memo, biases, ones):
-    acc, total, level = state
+def attend_tile(state, q_tile, q_scale, k_tile, v_tile, scales, biases, ones):
+    acc, row_sum, max_score = state
     keys: gl.constexpr = k_tile.shape[0]
     fp8: gl.constexpr = v_tile.dtype == gl.float8e4nv
     no_scores = gl.zeros([ROWS, keys], gl.int32, accumulator_layout(keys, 8))
     pending = warpgroup_mma(q_tile, k_tile.permute((1, 0)), no_scores, use_acc=False, is_async=True)
-    scale, is_biased, floor = q_scale * read(memo, MEMO_K_SCALE), read(memo, MEMO_IS_BIASED), level
+    scale, is_biased, floor = q_scale * read(scales, AT_K_SCALE), read(scales, AT_IS_BIASED), max_score
     if fp8:
-        log2_total = gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [total], gl.float32, True, 1)
-        floor = gl.maximum(level + (log2_total - FP8_DEPTH), LOWEST_LEVEL)
+        log2_row_sum = gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [row_sum], gl.float32, True, 1)
+        floor = gl.maximum(max_score + (log2_row_sum - FP8_DEPTH), LOWEST_MAX)
     scores = warpgroup_mma_wait(0, deps=[pending])
-    p, new_level = probabilities(scores, scale, floor, biases, is_biased, acc, fp8)
-    decay = gl.exp2(level - new_level)
+    p, new_max = probabilities(scores, scale, floor, biases, is_biased, acc, fp8)
+    decay = gl.exp2(max_score - new_max)
     sums = start_row_sums(p, ones)
-    total *= decay
-    acc_decay = by_row(decay * read(memo, MEMO_UNIT_CHANGE), acc)
+    row_sum *= decay
+    acc_decay = by_row(decay * read(scales, AT_RESCALE), acc)
     if fp8:
-        total += row_sums(sums, total)  # First, since the product needs their registers.
+        row_sum += row_sums(sums, row_sum)  # First, since the product needs their registers.
         # Each tile is summed apart: the FP8 unit's own accumulator is too narrow for a whole row.
         acc = acc * acc_decay + multiply(p, v_tile.permute((1, 0)), gl.zeros_like(acc), False)
     else:
         acc = multiply(p, v_tile, acc * acc_decay, True)
-        total += row_sums(sums, total)
-    return acc, total, new_level
+        row_sum += row_sums(sums, row_sum)
+    return acc, row_sum, new_max
 
 
 @gluon.jit
-def attend_rows(source, target, ring, sizes, notes, q_tiles, ones, INDEX: gl.constexpr, HEAD_DIM: gl.constexpr):
-    k_tiles, v_tiles, memos, filled, emptied = ring
+def attend_rows(source, target, ring, sizes, metadata, q_tiles, ones, INDEX: gl.constexpr, HEAD_DIM: gl.constexpr):
+    k_tiles, v_tiles, scale_ring, filled, emptied = ring
     jobs, heads, group, queries, key_tiles = sizes
     keys: gl.constexpr = k_tiles.shape[1]
     dim: gl.constexpr = k_tiles.shape[2]
@@ -177,20 +177,22 @@ def attend_rows(source, target, ring, sizes, notes, q_tiles, ones, INDEX: gl.con
         state = (
             gl.zeros([ROWS, dim], gl.float32, accumulator_layout(dim, v_tiles.dtype.primitive_bitwidth)),
             q_scale * 0.0,  # NaN for a query that is not finite.
-            gl.full([ROWS], LOWEST_LEVEL, gl.float32, row_layout),
+            gl.full([ROWS], LOWEST_MAX, gl.float32, row_layout),
         )
         for index in range(key_tiles):
-            note = notes + (slice_index // group * key_tiles + index).to(gl.int64) * (KEY_BIASES + keys)
+            tile_info = metadata + (slice_index // group * key_tiles + index).to(gl.int64) * (KEY_BIASES + keys)
             mbarrier.wait(filled.index(stage), phase)
             state = attend_tile(
-                state, q_tile, q_scale, k_tiles.index(stage), v_tiles.index(stage), memos.index(stage),
-                note + KEY_BIASES, ones.permute((1, 0)),
+                state, q_tile, q_scale, k_tiles.index(stage), v_tiles.index(stage), scale_ring.index(stage),
+                tile_info + KEY_BIASES, ones.permute((1, 0)),
             )  # fmt: skip
             if index < key_tiles - 1:
                 stage, phase = release(emptied, stage, phase)
-        acc, total, level = state
+        acc, row_sum, max_score = state
         # A row that sees no key gives zeros, as in SDPA. Any other without a sum has overflowed, and gives NaN.
-        factor = read(memos.index(stage), MEMO_UNIT) / gl.where((total == 0) & (level == LOWEST_LEVEL), 1.0, total)
+        factor = read(scale_ring.index(stage), AT_ACC_SCALE) / gl.where(
+            (row_sum == 0) & (max_score == LOWEST_MAX), 1.0, row_sum
+        )
         stage, phase = release(emptied, stage, phase)
         store_rows(target, acc * by_row(factor, acc), batch, head, start, queries, HEAD_DIM)
 
@@ -225,7 +227,7 @@ def ones_for(KEYS: gl.constexpr, DTYPE: gl.constexpr):
     do_not_specialize=["jobs", "heads", "group", "queries", "key_tiles"], do_not_specialize_on_alignment=["alarm"]
 )
 def attend_specialised(
-    q, q_batch, q_token, q_head, k_source, v_source, notes, rotation, out, out_batch, out_token, alarm,
+    q, q_batch, q_token, q_head, k_source, v_source, metadata, rotation, out, out_batch, out_token, alarm,
     log2_scale, jobs, heads, group, queries, key_tiles, HEAD_DIM: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     keys: gl.constexpr = k_source.block_type.shape[0]
@@ -234,7 +236,7 @@ def attend_specialised(
     k_tiles = gl.allocate_shared_memory(gl.int8, [STAGES, keys, dim], k_source.layout)
     v_tiles = gl.allocate_shared_memory(v_source.dtype, [STAGES, v_shape[0], v_shape[1]], v_source.layout)
     q_tiles = gl.allocate_shared_memory(gl.int8, [WARPGROUPS, ROWS, dim], k_source.layout)
-    memos = gl.allocate_shared_memory(gl.float32, [STAGES, MEMO_SIZE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    scale_ring = gl.allocate_shared_memory(gl.float32, [STAGES, SCALES], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
@@ -247,14 +249,14 @@ def attend_specialised(
 
     source = (q, q_batch, q_token, q_head, signs, log2_scale)
     target = (out, out_batch, out_token, alarm)
-    ring = (k_tiles, v_tiles, memos, filled, emptied)
+    ring = (k_tiles, v_tiles, scale_ring, filled, emptied)
     sizes = (jobs, heads, group, queries, key_tiles)
     gl.warp_specialize(
         [
-            (attend_rows, (source, target, ring, sizes, notes, q_tiles, ones, 0, HEAD_DIM)),
-            (attend_rows, (source, target, ring, sizes, notes, q_tiles, ones, 1, HEAD_DIM)),
-            (attend_rows, (source, target, ring, sizes, notes, q_tiles, ones, 2, HEAD_DIM)),
-            (stream_tiles, (k_source, v_source, notes, ring, sizes)),
+            (attend_rows, (source, target, ring, sizes, metadata, q_tiles, ones, 0, HEAD_DIM)),
+            (attend_rows, (source, target, ring, sizes, metadata, q_tiles, ones, 1, HEAD_DIM)),
+            (attend_rows, (source, target, ring, sizes, metadata, q_tiles, ones, 2, HEAD_DIM)),
+            (stream_tiles, (k_source, v_source, metadata, ring, sizes)),
         ],
         [4, 4, 1],  # Warps, then registers, of all but the first.
         [160, 160, 24],

@@ -25,7 +25,7 @@ def _descriptor_fields(height: int, width: int, dtype: torch.dtype) -> dict[str,
 
 
 @functools.cache
-def cores(device: torch.device) -> int:
+def sm_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
@@ -41,8 +41,8 @@ def attend_on_hopper(call: Call, packed: Packed, out: Tensor, alarm: Tensor, fp8
     jobs = call.batch * call.heads * math.ceil(call.queries / tiles.rows)
     k_source, v_source = _tiled(packed.k, tiles.keys), _tiled(packed.v, packed.k.shape[1] if fp8 else tiles.keys)
     start(
-        hopper.attend_specialised, min(jobs, cores(call.device)),
-        q, *q.stride()[:3], k_source, v_source, packed.notes, packed.rotation, out, out.stride(0), out.stride(1), alarm,
+        hopper.attend_specialised, min(jobs, sm_count(call.device)),
+        q, *q.stride()[:3], k_source, v_source, packed.metadata, packed.rotation, out, *out.stride()[:2], alarm,
         call.scale * math.log2(math.e), jobs, call.heads, call.group, call.queries, math.ceil(call.keys / tiles.keys),
         call.head_dim, tiles.stages, num_warps=tiles.warps, maxnreg=tiles.most_registers,
     )  # fmt: skip

@@ -1,6 +1,6 @@
 """The Hopper kernel's softmax: from a tile of integer scores to the left operand of the second product.
 
-Probabilities are relative to a "level" for each row, in base 2, which no score of the tile exceeds.
+Probabilities are relative to `max_score`, in base 2, which no score of the tile exceeds.
 """
 
 from triton.experimental import gluon
@@ -43,7 +43,7 @@ def from_words(words):
 
 
 @gluon.jit
-def highest_level(floor, scores, scale):
+def running_max(floor, scores, scale):
     """Rounded up, so that no probability passes the largest. It keeps a NaN, which bytes cannot show."""
     top = gl.max(scores, 1).to(gl.float32)  # Hopper takes the largest of three integers in one instruction.
     assembly: gl.constexpr = "{ .reg .f32 top; mul.rp.f32 top, $1, $2; max.NaN.f32 $0, top, $3; }"
@@ -51,20 +51,20 @@ def highest_level(floor, scores, scale):
 
 
 @gluon.jit
-def powers_as_bytes(scores, scale, level, acc):
+def powers_as_bytes(scores, scale, max_score, acc):
     """A float's bits are nearly its logarithm, in e4m3 eight steps to a doubling. So no exponential is taken.
 
     A probability is then 3.2% off and not 2.7%, and the kernel is a quarter faster.
     """
     assembly: gl.constexpr = "fma.rm.f32 $0, $1, -8.0, $2;"  # Rounded down, to stay below NaN.
-    largest = gl.full_like(level, LARGEST_BYTE)
-    offset = gl.inline_asm_elementwise(assembly, "=r,r,r", [level, largest], gl.float32, True, 1)
+    largest = gl.full_like(max_score, LARGEST_BYTE)
+    offset = gl.inline_asm_elementwise(assembly, "=r,r,r", [max_score, largest], gl.float32, True, 1)
     return in_words(scores.to(gl.float32) * (scale * 8.0)[:, None] + offset[:, None], acc, ROUND_TO_BYTES)
 
 
 @gluon.jit
 def probabilities(scores, scale, floor, biases, is_biased, acc, FP8: gl.constexpr):
-    """With their level, which is at least `floor`.
+    """A tile's probabilities, and their `max_score`, which is at least `floor`.
 
     No matrix product may stand in these branches: ptxas 12.8 lets one use a descriptor that only the other sets.
     """
@@ -72,18 +72,18 @@ def probabilities(scores, scale, floor, biases, is_biased, acc, FP8: gl.constexp
         bias = gl.load(biases + gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout)))
         # Converted another way than below, or the compiler shares the conversion and runs out of registers.
         biased = ((scores + ROUNDER_BITS).to(gl.float32, bitcast=True) - ROUNDER) * scale[:, None] + bias[None, :]
-        level = gl.maximum(floor, gl.max(biased, 1))
+        max_score = gl.maximum(floor, gl.max(biased, 1))
         if FP8:
-            p = in_words(gl.exp2(biased - level[:, None] + FP8_HEADROOM), acc, ROUND_TO_FP8)
+            p = in_words(gl.exp2(biased - max_score[:, None] + FP8_HEADROOM), acc, ROUND_TO_FP8)
         else:
-            p = gl.exp2(biased - level[:, None]).to(gl.float16)
+            p = gl.exp2(biased - max_score[:, None]).to(gl.float16)
     else:
-        level = highest_level(floor, scores, scale)
+        max_score = running_max(floor, scores, scale)
         if FP8:
-            p = powers_as_bytes(scores, scale, level, acc)
+            p = powers_as_bytes(scores, scale, max_score, acc)
         else:
-            p = gl.exp2(scores.to(gl.float32) * scale[:, None] - level[:, None]).to(gl.float16)
+            p = gl.exp2(scores.to(gl.float32) * scale[:, None] - max_score[:, None]).to(gl.float16)
     if FP8:
-        return from_words(p), level
+        return from_words(p), max_score
     else:
-        return as_operand(p, acc, 16), level
+        return as_operand(p, acc, 16), max_score

@@ -79,7 +79,7 @@ def _attend_portably(
     mask = expanded_mask(call, "full")
     start(
         forward.attend_packed, padded_rows // tiles.rows,
-        *operands, queries.scales, packed.notes, queries.mean_scores,
+        *operands, queries.scales, packed.metadata, queries.mean_scores,
         mask, *((0,) * 4 if mask is None else mask.stride()),
         out, out.stride(0), out.stride(1), lse, 0 if lse is None else lse.stride(0), alarm,
         call.heads, call.group, call.queries, call.keys, call.head_dim, dim, tiles.rows, tiles.keys, fp8, tiles.tma,

@@ -18,7 +18,7 @@ FP8_MAX = 448.0
 class Packed(NamedTuple):
     k: Tensor
     v: Tensor
-    notes: Tensor
+    metadata: Tensor
     centres: Tensor | None  # What was taken from K, for the LSE.
     rotation: Tensor
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
-# A key tile's notes: its two scales (V's is 0 for a tile of zeros), whether any key has a bias, and each key's bias.
+# A key tile's metadata: its two scales (V's is 0 for zeros), whether any key has a bias, and each key's bias.
 K_SCALE, V_SCALE, IS_BIASED, KEY_BIASES = (tl.constexpr(place) for place in (0, 1, 2, 4))
 CENTRE_ROWS = tl.constexpr(64)  # The fewest that Hopper's matrix unit takes.
 FEW_KEYS = tl.constexpr(1024)  # Prompts are no longer. Among more keys, one exact tile would hardly lower the error.
@@ -89,7 +89,7 @@ def load_bias(pointers, inside):
 )
 def pack_keys_and_values(
     k, k_batch, k_token, k_head, k_channel, v, v_batch, v_token, v_head, v_channel,
-    mask, mask_batch, mask_head, mask_key, packed_k, packed_v, notes, centres, rotation, heads, length,
+    mask, mask_batch, mask_head, mask_key, packed_k, packed_v, metadata, centres, rotation, heads, length,
     HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr, LARGEST_VALUE: tl.constexpr,
 ):  # fmt: skip
     """One pass. Even jobs pack a tile of K: centred, rotated, INT8. Odd ones a tile of V: FP8 or fp16."""
@@ -97,7 +97,7 @@ def pack_keys_and_values(
     tile = job // 2
     slice_index, start = tile // tl.cdiv(length, KEYS), tile % tl.cdiv(length, KEYS) * KEYS
     slots, channels = tl.arange(0, KEYS), tl.arange(0, DIM)
-    note, place = notes + tile.to(tl.int64) * (KEY_BIASES + KEYS), tile.to(tl.int64) * (KEYS * DIM)
+    tile_info, place = metadata + tile.to(tl.int64) * (KEY_BIASES + KEYS), tile.to(tl.int64) * (KEYS * DIM)
     if mask is not None:
         mask += (slice_index // heads).to(tl.int64) * mask_batch + (slice_index % heads).to(tl.int64) * mask_head
     if job % 2 == 0:
@@ -126,7 +126,7 @@ def pack_keys_and_values(
         if mask is not None:
             rotated *= shown[:, None]
         k_scale = largest_magnitude(rotated, None) / 127.0 + SCALE_FLOOR
-        tl.store(note + K_SCALE, k_scale / signs.shape[0])
+        tl.store(tile_info + K_SCALE, k_scale / signs.shape[0])
         tl.store(packed_k + place + slots[:, None] * DIM + channels[None, :], to_int8(rotated * (1.0 / k_scale)))
     else:
         rows = start + slots
@@ -134,18 +134,18 @@ def pack_keys_and_values(
         if mask is not None:
             bias = load_bias(mask + rows.to(tl.int64) * mask_key, rows < length)
         bias = tl.where(rows < length, bias, -float("inf"))
-        tl.store(note + KEY_BIASES + slots, bias)
+        tl.store(tile_info + KEY_BIASES + slots, bias)
         is_biased = tl.max((bias != 0).to(tl.float32))
         if FP8:  # A biased tile takes true exponentials. Among few keys one such tile is a large share of the sum.
             is_biased = tl.where((start == 0) & (length <= FEW_KEYS), 1.0, is_biased)
-        tl.store(note + IS_BIASED, is_biased)
+        tl.store(tile_info + IS_BIASED, is_biased)
 
         if FP8:  # Keys in the order in which the attention kernels leave the probabilities.
             rows = start + ((slots & ~14) | ((slots & 2) << 2) | ((slots & 12) >> 1))
         values = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
         largest = largest_magnitude(values.to(tl.float32), None)
         v_scale = largest / LARGEST_VALUE + SCALE_FLOOR
-        tl.store(note + V_SCALE, tl.where(largest == 0, 0.0, v_scale))
+        tl.store(tile_info + V_SCALE, tl.where(largest == 0, 0.0, v_scale))
         scaled = values.to(tl.float32) * (1.0 / v_scale)
         if FP8:  # An FP8 product needs the summed axis dense.
             tl.store(packed_v + place + channels[None, :] * KEYS + slots[:, None], to_fp8(scaled))

@@ -41,19 +41,19 @@ def redo_exactly(
         kv_slice, kv_heads = slice_index // group, heads // group
         q_tile = load_rows(q, q_batch, q_token, q_head, q_channel, slice_index, heads, rows, queries, HEAD_DIM, DIM)
         acc = tl.zeros([ROWS, DIM], tl.float32)
-        total = tl.zeros([ROWS], tl.float32)
-        level = tl.full([ROWS], LOWEST_FLOAT, tl.float32)
+        row_sum = tl.zeros([ROWS], tl.float32)
+        max_score = tl.full([ROWS], LOWEST_FLOAT, tl.float32)
         for first_key in tl.range(0, keys, KEYS):
             columns = first_key + tl.arange(0, KEYS)
             k_tile = load_rows(k, k_batch, k_token, k_head, k_channel, kv_slice, kv_heads, columns, keys, HEAD_DIM, DIM)
             v_tile = load_rows(v, v_batch, v_token, v_head, v_channel, kv_slice, kv_heads, columns, keys, HEAD_DIM, DIM)
             scores = tl.where(columns[None, :] < keys, _product(q_tile, k_tile.T) * scale, -float("inf"))
-            new_level = tl.maximum(level, tl.max(scores, 1))
-            p, decay = tl.math.exp2(scores - new_level[:, None]), tl.math.exp2(level - new_level)
+            new_max = tl.maximum(max_score, tl.max(scores, 1))
+            p, decay = tl.math.exp2(scores - new_max[:, None]), tl.math.exp2(max_score - new_max)
             acc = acc * decay[:, None] + _product(p.to(v_tile.dtype), v_tile)
-            total, level = total * decay + tl.sum(p, 1), new_level
+            row_sum, max_score = row_sum * decay + tl.sum(p, 1), new_max
 
-        result = (acc / total[:, None]).to(out.dtype.element_ty)
+        result = (acc / row_sum[:, None]).to(out.dtype.element_ty)
         channels = tl.arange(0, DIM)
         places = ((slice_index // heads).to(tl.int64) * queries + rows) * heads + slice_index % heads
         inside = (rows[:, None] < queries) & (channels[None, :] < HEAD_DIM)
