@@ -55,25 +55,32 @@ class Part:
         return False
 
 
-class FoundLate(Exception):
-    """An output that has been used already was not finite. Sampling must begin again, and wait for each scan."""
+class BeginAgain(Exception):
+    """Repeating the model call cannot undo a fault, so sampling must begin again. The message says why."""
 
 
 class Supervisor:
     """For one model and one run. When a call fails, the last of the parts is the first to go."""
 
-    def __init__(self, parts: Sequence[Part], timed: bool = True) -> None:
-        self.active, self._timed = list(parts), timed
+    def __init__(self, parts: Sequence[Part], others: Sequence[str] = (), timed: bool = True) -> None:
+        """`others` names other people's code inside the model, which runs twice only to save the render."""
+        self.active, self._others, self._timed = list(parts), others, timed
+        self.suspects: list[Part] = []  # Taken out for a fault that may yet prove to be the model's own.
         self.verdict: Verdict | None = None
         self.not_compared: str | None = None  # Why there is no verdict.
         self.repeated_calls = 0
         self.stock_was_not_finite = False
-        self._may_scan_late = False
+        self._may_begin_again = self._may_scan_late = False
         self._scans: Ledger | None = None
         self._provisional: Record | None = None
 
-    def first_call(self, call: ModelCall, record: Record, others: Sequence[str], may_begin_again: bool) -> Any:
-        """`others` names other people's code inside the model, which must not run twice for a verdict."""
+    @property
+    def has_work(self) -> bool:
+        return bool(self.active or self.suspects)
+
+    def first_call(self, call: ModelCall, record: Record, may_begin_again: bool, unnoticed: bool) -> Any:
+        """`unnoticed` says that no other code between the sampler and the model would see sampling begin again."""
+        self._may_begin_again, others = may_begin_again, self._others
         with _one_verdict_at_a_time:
             known = record.read()
             output = self._judged(call, record) if known is None and not others else None
@@ -84,7 +91,7 @@ class Supervisor:
                 self.not_compared = known or f"{others[0]} is inside the model, and must not run twice"
             output = self.call(call)
         is_short = self.verdict is not None and self.verdict.stock_ms < WAITS_FROM_MS
-        self._may_scan_late = may_begin_again and is_short and not others
+        self._may_scan_late = may_begin_again and unnoticed and is_short and not others
         return output
 
     def call(self, call: ModelCall) -> Any:
@@ -99,7 +106,7 @@ class Supervisor:
 
     def read_last_scan(self) -> None:
         if self._may_scan_late and self._scans is not None and self._scans.read().any():
-            raise FoundLate
+            raise BeginAgain(f"an earlier step {NOT_FINITE}")
 
     def _sound_output(self, call: ModelCall) -> tuple[Any, SavedInputs | None]:
         """With the saved inputs, unless stock made it: that call has all the memory that it would have without us."""
@@ -110,7 +117,7 @@ class Supervisor:
                 output = self._scanned(_run(call, self.active, trial=False), call.device)
                 break
             except Exception as error:
-                if is_gpu_fault(error) or isinstance(error, FoundLate):
+                if is_gpu_fault(error) or isinstance(error, BeginAgain):
                     raise
                 fault = as_fault(error)
             # Outside the handler, since a traceback holds the tensors of the attempt.
@@ -120,17 +127,34 @@ class Supervisor:
             call.recover()
             if saved is not None:
                 saved.restore()
-        else:
-            saved = None
-            output = call.forward(*call.args, **call.kwargs)  # An error of the model's own ends the run here.
-            if removed and any(map(not_finite, tensors_in(output))):
-                self.stock_was_not_finite = True
-                for part in removed:
-                    part.stepped_aside = "the model gives NaN or infinity without SagePatch too"
-                return output, None
         if removed:
-            _blame(removed, fault)
-        return output, saved
+            _blame(removed, fault, self._others)
+        if self.active:
+            return output, saved
+        del saved
+        self.suspects += removed
+        return self._stock_output(call, may_be_spoilt=bool(removed and self._others and self._may_begin_again)), None
+
+    def _stock_output(self, call: ModelCall, may_be_spoilt: bool) -> Any:
+        """A cache inside the model may hold the damage of a failed attempt. It empties itself when sampling begins."""
+        try:
+            output = call.forward(*call.args, **call.kwargs)
+        except Exception as error:
+            if is_gpu_fault(error) or not may_be_spoilt:
+                raise  # The model's own.
+        else:
+            if not (self.suspects and any(map(not_finite, tensors_in(output)))):
+                return output
+            if not may_be_spoilt:
+                self.stock_was_not_finite = True
+                for part in self.suspects:
+                    part.fault, part.stepped_aside = None, "the model gives NaN or infinity without SagePatch too"
+                self.suspects = []
+                return output
+        call.recover()
+        for part in self.suspects:
+            part.stepped_aside = "a model call failed, so sampling began again without it; the picture is not affected"
+        raise BeginAgain(f"a model call failed, and {self._others[0]} may have kept the damage")
 
     def _scanned(self, output: Any, device: torch.device) -> Any:
         """Where sampling can begin again, a scan is read one call later, so that the GPU is never left idle."""
@@ -175,7 +199,7 @@ class Supervisor:
         if verdict is None:  # What a check finds in the data is not stored.
             self.not_compared = "its output was too far from stock's"
             del self.active[-len(too_far) :]
-            _blame([parts[name] for name in too_far], f"moved the model's output by {min(moved, 9.99):.0%}")
+            _blame([parts[name] for name in too_far], f"moved the model's output by {min(moved, 9.99):.0%}", ())
         else:
             hindered = any(part.was_hindered() and not verdict.keeps(name) for name, part in parts.items())
             record.write(verdict, lasting=not hindered)
@@ -207,10 +231,12 @@ def _run(call: ModelCall, parts: Sequence[Part], trial: bool) -> Any:
         return call.forward(*call.args, **call.kwargs)
 
 
-def _blame(removed: Sequence[Part], fault: str) -> None:
+def _blame(removed: Sequence[Part], fault: str, others: Sequence[str]) -> None:
     """The call was sound only once the last of them had gone."""
     *innocent, culprit = removed
     for part in innocent:
         part.stepped_aside = "it was taken out in the search for another node's fault; no action is needed"
     cure = "a smaller size would leave it room" if fault == OUT_OF_MEMORY else "the picture is not affected"
+    if others:
+        cure = f"{others[0]} saw both calls, so if the picture looks wrong, bypass this node"
     culprit.fault, culprit.stepped_aside = fault, f"it {fault}, so that model call was made again without it; {cure}"

@@ -24,7 +24,7 @@ app.registerExtension({
     api.addEventListener("sagepatch.warning", ({ detail }) => toastWarning(detail.text));
     api.addEventListener("sagepatch.status", ({ detail }) => {
       status.receive(detail);
-      if (detail.kind === "attention" && detail.report) toastReport(detail);
+      if (detail.report) toastReport(detail);
     });
     api.addEventListener("executed", ({ detail }) => status.receiveOutput(detail));
     api.addEventListener("progress", status.stepDone);

@@ -5,7 +5,7 @@ import { sentence } from "./elements.js";
 import { added } from "./totals.js";
 
 const warned = new Set();
-const troubles = new Map(); // What each attention node met in its last run.
+const troubles = new Map(); // What each node met in its last run.
 
 /** It stays until it is closed, since people leave the screen during a long run. */
 function toast(summary, detail) {
@@ -19,14 +19,17 @@ export function toastWarning(text) {
 }
 
 /** Again only after a run without that trouble. */
-export function toastReport({ workflow, node, report, needs_attention }) {
-  const { redone, notes } = added({}, report);
+export function toastReport({ workflow, node, kind, report, needs_attention }) {
+  const { redone, notes, steppedAside } = added({}, report);
   let summary;
-  if (!report.shapes.length) summary = "SagePatch served 0 calls";
+  if (!needs_attention) summary = undefined;
+  else if (steppedAside.length) summary = "SagePatch stepped aside";
   else if (redone.length) summary = "SagePatch redid a layer";
-  else if (needs_attention) summary = "SagePatch met NaN or infinity";
+  else if (report.shapes?.length === 0) summary = "SagePatch served 0 calls";
+  else summary = "SagePatch met NaN or infinity";
 
-  const key = `${workflow}/${node}`;
-  if (summary && summary !== troubles.get(key)) toast(summary, [...redone.slice(0, 1), ...notes].join(" "));
+  const key = `${workflow}/${node}/${kind}`;
+  const details = [...steppedAside.map((why) => sentence(`${why}.`)), ...redone.slice(0, 1), ...notes];
+  if (summary && summary !== troubles.get(key)) toast(summary, details.join(" "));
   troubles.set(key, summary);
 }

@@ -11,7 +11,17 @@ const BEFORE_A_RUN = {
 export function linesFor(kind, { progress, total }) {
   if (progress) return [["main", sentence(progress)]];
   if (!total) return [["muted", BEFORE_A_RUN[kind]]];
-  return { attention, compile, compare }[kind](total);
+  if (kind === "compare") return compare(total);
+  // A status that an earlier version has stored lacks these two.
+  const { verdicts = [], steppedAside = [] } = total;
+  const didNothing = !Object.keys(total.kernels).length && !total.compiled_calls && !total.eager_calls;
+  const notes = total.notes.map((note) => [didNothing ? "plain" : "muted", note]);
+  return [
+    ...(didNothing && steppedAside.length ? [] : { attention, compile }[kind](total)),
+    ...steppedAside.map((why) => ["main", `Stepped aside: ${why}.`]),
+    ...verdicts.map((text) => ["plain", text]),
+    ...notes,
+  ];
 }
 
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
@@ -24,7 +34,7 @@ function share(part, whole) {
 function attention(total) {
   const kernels = Object.entries(total.kernels).sort(([, a], [, b]) => b - a);
   const calls = kernels.reduce((sum, [, count]) => sum + count, 0);
-  if (!calls) return [["warning", "0 calls: the patch had no effect."], ...total.notes.map((note) => ["plain", note])];
+  if (!calls) return [["warning", "0 calls: the patch had no effect."]];
   const allExact = kernels.every(([name]) => /^(native|flash)/.test(name));
   return [
     ...kernels.map(([name, count]) => ["main", `${name}: ${share(count, calls)} of ${counted(calls, "call")}`]),
@@ -32,7 +42,6 @@ function attention(total) {
     ["plain", `Worst error: ${error(total, allExact)}`],
     ...total.redone.map((text) => ["warning", text]),
     ...Object.entries(total.passedOver).map(([why, count]) => ["muted", `${counted(count, "call")} passed over ${why}.`]),
-    ...total.notes.map((note) => ["muted", note]),
   ];
 }
 

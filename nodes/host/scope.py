@@ -14,7 +14,7 @@ from torch import Tensor
 from ...attention.selection import retry_unfinished_plans
 from ...runtime.forwards import wrapped_forwards
 from ...runtime.saved_inputs import SavedInputs
-from ...runtime.supervisor import FoundLate, Supervisor
+from ...runtime.supervisor import BeginAgain, Supervisor
 from ...runtime.verdict import Record
 from . import guard
 from .attention_part import AttentionPart, AttentionSettings
@@ -80,27 +80,31 @@ class Scope:
         self._patches = patches
         self._actions = [*filter(None, (patches.compile and patches.compile.fp16_accumulation, patches.guard))]
         self._guarded: set[BaseModel] = set()
-        self._may_begin_again = False
+        self._may_begin_again = self._only_comfyui_samples = False
         self.models: dict[BaseModel, Supervised] = {}
         self.until_run_ends = contextlib.ExitStack()
         self.is_training = False
 
     def around_sampler(self, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
+        if not (self._patches.attention or self._patches.compile):
+            return executor(*args, **kwargs)
         with notices.optional("scanning a step's output while the next one runs"):
             guider, _, extra, *_ = args
-            self._may_begin_again = only_comfyui_samples(guider, executor.class_obj, extra["model_options"])
-        if not self._may_begin_again:
-            return executor(*args, **kwargs)
-        saved = SavedInputs(args, on_host=True)
-        with contextlib.suppress(FoundLate):
+            self._only_comfyui_samples = only_comfyui_samples(guider, executor.class_obj, extra["model_options"])
+        # The sigmas and the options. No sampler writes to the noise or the latent, which inpainting reads at each step.
+        saved, self._may_begin_again = SavedInputs(args[1:3]), True
+        try:
             samples = executor(*args, **kwargs)
             for supervised in self.models.values():
                 supervised.supervisor.read_last_scan()
             return samples
-        self._may_begin_again = False
-        self.models.clear()
+        except BeginAgain as reason:
+            notices.log.info("SagePatch: %s, so sampling begins again.", str(reason))
+        finally:
+            self._may_begin_again = False
+        # A model whose parts are suspected stays without them. The others start afresh, and wait for each scan.
+        self.models = {model: each for model, each in self.models.items() if each.supervisor.suspects}
         saved.restore()
-        notices.log.info("SagePatch: a step gave NaN or infinity, so sampling begins again and waits for each step.")
         return executor(*args, **kwargs)
 
     def around_model(self, executor: WrapperExecutor, *args: Any, **conditions: Any) -> Tensor:
@@ -113,7 +117,9 @@ class Scope:
             for action in self._actions:
                 stack.enter_context(guard.guarded(action, check_failed))
             self.is_training |= torch.is_grad_enabled()
-            is_needed = supervised.supervisor.active if supervised else self._patches.attention or self._patches.compile
+            is_needed = (
+                supervised.supervisor.has_work if supervised else self._patches.attention or self._patches.compile
+            )
             if torch.is_grad_enabled() or not is_needed:
                 return executor(*args, **conditions)
             stack.enter_context(notices.speaking_for(self._patches.nodes))  # Each device has a thread of its own.
@@ -166,8 +172,8 @@ class Scope:
         if record is None or not parts:
             supervised.attention = supervised.compile = None
             return supervised.supervisor.call(call)
-        supervised.supervisor = Supervisor(parts, patches.timed)
-        return supervised.supervisor.first_call(call, record, others.names, self._may_begin_again)
+        supervised.supervisor = Supervisor(parts, others.names, patches.timed)
+        return supervised.supervisor.first_call(call, record, self._may_begin_again, self._only_comfyui_samples)
 
 
 def _runs_wrappers(network: torch.nn.Module) -> bool:

@@ -96,12 +96,28 @@ def test_a_measured_speed_up_and_a_fallback_are_worded(editor):
         "shapes": [{"kernel": "triton_fp8/64x128", "calls": 1200}, {"kernel": "native/cudnn", "calls": 3}],
         "passed_over": [{"backend": "sage", "reason": "it takes no mask", "calls": 3}],
         "speed_up": 2.304,
+        "verdict": {"ms": 500.2, "stock_ms": 900.4, "speed_up": 1.8, "moved": 0.0123},
     }
     script = """([node, report]) => app.api.dispatchCustomEvent(
         "sagepatch.status", { workflow: app.rootGraph.id, prompt: "1", kind: "attention", node, report })"""
     editor.page.evaluate(script, [node, report])
     for words in ("triton_fp8: >99% of 1,203", "cudnn: <1%", "2.30×", "3 calls passed over sage: it takes no mask."):
         expect(editor.status("attention")).to_contain_text(words)
+    expect(editor.status("attention")).to_contain_text(
+        "1.80× stock speed (500 ms, stock 900 ms), output moved by 1.23%"
+    )
+
+
+@pytest.mark.parametrize("kind", ["attention", "compile"])
+def test_a_node_that_steps_aside_says_why_and_only_a_fault_raises_a_toast(editor, kind):
+    node = editor.add(f"SagePatch{kind.title()}", 400, 100)
+    script = """([node, kind, prompt, report, needs_attention]) => app.api.dispatchCustomEvent(
+        "sagepatch.status", { workflow: app.rootGraph.id, prompt, kind, node, report, needs_attention })"""
+    for why, is_fault in (("it gains nothing here", False), ("it ran out of memory", True)):
+        editor.page.evaluate(script, [node, kind, why, {"shapes": [], "stepped_aside": why}, is_fault])
+        expect(editor.status(kind)).to_have_text(f"Stepped aside: {why}.")
+        expect(editor.toasts()).to_have_count(int(is_fault))
+    expect(editor.toasts()).to_contain_text("It ran out of memory.")
 
 
 def test_a_status_finds_its_own_node_and_workflow(editor):
@@ -288,6 +304,7 @@ def test_from_search_to_reload(editor, request):
     expect(editor.status("attention")).to_contain_text("triton_int8: 100% of 4 calls")
     expect(editor.status("attention")).to_contain_text(re.compile(r"Worst error: (?!0\.00)[01]\.\d\d% in \d checked"))
     expect(editor.status("compile")).to_contain_text("Compiled: 4 of 4 block calls")
+    expect(editor.status("compile")).to_contain_text(re.compile(r"Whole model: [\d.]+× stock speed"))
     expect(editor.toasts()).to_contain_text("fp16 accumulation is on")
 
     editor.dismiss_toasts()

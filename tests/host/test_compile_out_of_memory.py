@@ -55,7 +55,8 @@ def test_no_room_for_the_copies_of_a_model_calls_inputs(wan, monkeypatch):
 
 
 def live_bytes():
-    storages = (each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor)
+    """Without vectors, such as the random state that is kept in the CPU's memory."""
+    storages = (each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor and each.ndim > 1)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 

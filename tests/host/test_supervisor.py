@@ -80,6 +80,46 @@ def test_a_step_cache_neither_keeps_the_damage_nor_sees_the_repeat(wan, graphs, 
     assert sampled.error_against(expected) < TOLERANCE < expected.error_against(wan.sample(steps=10)) / 3
 
 
+def with_a_cache_inside(fixture, monkeypatch):
+    """As TeaCache: it replaces the forward, reuses the last result in every second call, and is emptied by sigma."""
+    network, state = fixture.model.model.diffusion_model, {"sigma": 0}
+
+    def emptying(apply_model, given):
+        if (sigma := float(given["timestep"])) >= state["sigma"]:
+            state.update(calls=0, result=None)
+        state["sigma"] = sigma
+        return apply_model(given["input"], given["timestep"], **given["c"])
+
+    def caching(*args, **kwargs):
+        state["calls"] += 1
+        if state["calls"] % 2:
+            state["result"] = None
+            state["result"] = type(network).forward_orig(network, *args, **kwargs)
+        return state["result"].clone()
+
+    monkeypatch.setitem(vars(network), "forward_orig", caching)
+    (model := fixture.model.clone()).set_model_unet_function_wrapper(emptying)
+    return model
+
+
+@pytest.mark.parametrize("first_call", [2, 5])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_cache_inside_the_model_that_kept_the_damage_loses_no_render(wan, graphs, monkeypatch, fault, first_call):
+    uncached, model = wan.sample(steps=4), with_a_cache_inside(wan, monkeypatch)
+    graphs.backend = failing_from(first_call, FAULTS[fault])
+    sampled, expected = wan.sample(compiled(model), steps=4), wan.sample(model, steps=4)
+    assert torch.equal(sampled.latent, expected.latent) and expected.error_against(uncached) > 0.01
+    assert "sampling began again" in sampled.compile["stepped_aside"] and "dtype" not in sampled.log
+
+
+def test_a_repeat_that_other_code_has_seen_is_owned_up_to(wan, graphs):
+    model = with_override(wan.model, lambda attention, *args, **kwargs: attention(*args, **kwargs))
+    graphs.backend = failing_from(5, FAULTS["gave NaN"])
+    sampled = wan.sample(compiled(model))
+    assert "an attention override from test_supervisor.py saw both calls" in sampled.compile["stepped_aside"]
+    assert sampled.error_against(wan.sample()) < TOLERANCE and "begins again" not in sampled.log
+
+
 def test_a_repeat_starts_from_untouched_inputs_and_draws_the_same_numbers(wan, graphs, monkeypatch):
     def scribbling(self, x, t, text, **options):
         return forward(self, x.add_(torch.randn_like(x)), t, text.mul_(2), **options)
