@@ -12,7 +12,7 @@ from .errors import CommandError
 from .shell import typed
 
 COMMANDS = {
-    "demo": "sample a small random-weight model in a real ComfyUI, through both nodes",
+    "demo": "paint a picture with a small trained model in a real ComfyUI, as stock and through both nodes",
     "doctor": "say what works on this machine, what does not, and the command that cures it",
     "install": "install the Triton and SageAttention that match this torch and GPU, without changing torch",
     "bench": "time every installed backend on attention calls and on whole sampling steps",

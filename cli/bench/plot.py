@@ -71,6 +71,7 @@ def _step_panel(table: dict[str, Any]) -> Panel:
     ]
     bars += [Bar(name, 0, "failed") for name in table["failures"]]
     title = f"One sampling step: {table['model']}, random weights"
+    title += f", {table['depth']:.0%} of its blocks" if table.get("depth", 1) < 1 else ""
     title += ", dynamic VRAM" if table["dynamic_vram"] else ""
     title += f" in {table['gigabytes']} GB" if table.get("gigabytes") else ""
     return Panel(title, "milliseconds; speed and error of the final latent against stock", bars)

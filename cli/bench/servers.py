@@ -4,20 +4,26 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from ..harness.server import Environment, Server, device_flags
 
-# Gigabytes of the card that are left to ComfyUI.
-VRAM = {"full": None, "dynamic": None, "dynamic-12": 12, "dynamic-24": 24}
+
+class Vram(NamedTuple):
+    dynamic: bool  # ComfyUI's default. Otherwise --highvram.
+    gigabytes: float | None = None  # How much of the card is left to ComfyUI.
+
+
+VRAM = {"full": Vram(False), "dynamic": Vram(True), "dynamic-12": Vram(True, 12), "dynamic-24": Vram(True, 24)}
 
 
 @contextlib.contextmanager
-def fresh_server(vram: str, environment: Environment | None = None) -> Iterator[Server]:
-    flags = device_flags() or (["--highvram"] if vram == "full" else [])
+def fresh_server(vram: Vram, environment: Environment | None = None) -> Iterator[Server]:
+    flags = device_flags() or ([] if vram.dynamic else ["--highvram"])
     with (
-        _card_held_to(VRAM[vram]),
+        _card_held_to(vram.gigabytes),
         tempfile.TemporaryDirectory() as folder,
         Server(Path(folder), flags, environment) as server,
     ):
@@ -33,12 +39,12 @@ def empty_caches() -> Iterator[Environment]:
 
 
 @contextlib.contextmanager
-def _card_held_to(gigabytes: int | None) -> Iterator[None]:
+def _card_held_to(gigabytes: float | None) -> Iterator[None]:
     """This process takes the rest, so ComfyUI really has no more."""
     ballast = []
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
-        if gigabytes is not None and (spare := torch.cuda.mem_get_info()[0] - gigabytes * 2**30) > 0:
+        if gigabytes is not None and (spare := torch.cuda.mem_get_info()[0] - int(gigabytes * 2**30)) > 0:
             ballast.append(torch.empty(spare, dtype=torch.uint8, device="cuda"))
     try:
         yield

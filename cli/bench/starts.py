@@ -7,8 +7,9 @@ from typing import Any
 from ..errors import CommandError
 from ..harness.server import Outcome, Server, Workflow
 from ..harness.workflows import sampling_workflow
-from .servers import empty_caches, fresh_server
-from .steps import Rows, served_by
+from .rows import Rows
+from .servers import VRAM, empty_caches, fresh_server
+from .steps import served_by
 from .tables import table
 
 Start = tuple[Outcome, float]  # With the seconds of the whole prompt.
@@ -21,7 +22,7 @@ def measure(model: str, rows: Rows, steps: int, vram: str, cold: bool = False) -
     for name, patches in rows.items():
         with empty_caches() if cold else contextlib.nullcontext() as caches:
             for label in [name, f"{name}, restarted"] if cold else [name]:
-                with fresh_server(vram, caches) as server:
+                with fresh_server(VRAM[vram], caches) as server:
                     try:
                         starts[label] = _first_prompt(server, sampling_workflow(model, patches, steps))
                     except CommandError as error:

@@ -1,69 +1,64 @@
-"""The benchmark's second table: whole sampling steps through a real ComfyUI server, interleaved."""
+"""Whole sampling steps through a real ComfyUI server, with the rows interleaved."""
 
+import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ...attention.backends import BACKENDS
 from ..errors import CommandError
-from ..harness.server import Outcome
-from ..harness.workflows import Node, attention_node, compile_node, sampling_workflow, trial_attention_node
-from .servers import VRAM, fresh_server
+from ..harness.server import Outcome, Workflow
+from ..harness.workflows import Node, sampling_workflow
+from ..instruments.architectures import ARCHITECTURES
+from .rows import HOSTS_COMPILE, Rows
+from .servers import Vram, fresh_server
 from .tables import table
 
-MODELS = ("flux", "wan", "wan-14b", "sdxl", "flux-fp8-lora", "demo-wan", "small-flux", "small-wan", "small-sd")
-HOSTS_COMPILE = "TorchCompileModel"
-Rows = dict[str, list[Node]]
+MODELS = tuple(ARCHITECTURES)
 
 
-def chosen_rows(names: Sequence[str] | None, device: torch.device) -> Rows:
-    """Stock is always there, and first."""
-    rows: Rows = {
-        "stock": [],
-        "compile": [compile_node()],
-        "auto+compile": [attention_node(), compile_node()],
-        "unchecked+compile": [trial_attention_node("unchecked"), compile_node()],
-        "auto": [attention_node()],
-    }
-    for name, backend in BACKENDS.items():
-        if backend.automatic and not backend.problems(device):
-            patch = attention_node(backend=name, precision="fast" if name == "sage3" else "balanced")
-            rows |= {name: [patch], f"{name}+compile": [patch, compile_node()]}
-    if "sage" in rows:
-        rows["host-sage"] = [trial_attention_node("host_sage")]
-    rows["attention-zeroed"] = [trial_attention_node("zeroed")]
-    rows[HOSTS_COMPILE] = [(HOSTS_COMPILE, {"backend": "inductor"})]
-    if unknown := [name for name in names or () if name not in rows]:
-        raise CommandError(f"This machine has no row {unknown[0]!r}. Use any of: {', '.join(rows)}.")
-    return rows if names is None else {name: rows[name] for name in ("stock", *names)}
+@dataclass(frozen=True)
+class Job:
+    """What each row of a table samples."""
+
+    model: str
+    steps: int
+    vram: Vram
+    sampler: Mapping[str, Any] = field(default_factory=dict)  # More of KSampler's inputs.
+    depth: float = 1.0  # The share of its blocks that the model keeps.
+
+    def workflow(self, patches: Sequence[Node], steps: int) -> Workflow:
+        loader = "SagePatchRandomModel", {"name": self.model, "depth": self.depth}
+        return sampling_workflow(self.model, patches, steps, loader=loader, **self.sampler)
 
 
-def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[str, Any]:
+def measure(job: Job, rows: Rows, rounds: int) -> dict[str, Any]:
     outcomes: dict[str, list[Outcome]] = {name: [] for name in rows}
     failures: dict[str, str] = {}
-    log, groups = "", _sharing_a_server(rows, vram)
+    log, groups = "", _sharing_a_server(rows, job.vram)
     for together in groups:
-        with fresh_server(vram) as server:
+        with fresh_server(job.vram) as server:
             for round_number in range(rounds + 1):  # The first compiles and measures, and needs few steps.
                 names = [name for name in together if name not in failures]
                 if round_number and round_number % 2 == 0:  # A card slows as it warms.
                     names.reverse()
                 for name in names:
                     try:
-                        workflow = sampling_workflow(model, rows[name], steps if round_number else 2)
-                        outcomes[name].append(server.run(workflow))
+                        outcomes[name].append(server.run(job.workflow(rows[name], job.steps if round_number else 2)))
                     except CommandError as error:
                         if name == "stock":
                             raise
                         failures[name] = str(error).splitlines()[0]
             log += server.log()
     return {
-        "model": model,
-        "steps": steps,
-        "gigabytes": VRAM[vram],
+        "model": job.model,
+        "steps": job.steps,
+        "depth": job.depth,
+        "gigabytes": job.vram.gigabytes,
         "run_apart": [name for together in groups[1:] for name in together],
+        "comfyui": "".join(re.findall(r"ComfyUI version: ([\d.]+)", log)[:1]),
         "dynamic_vram": "prepared for dynamic VRAM" in log,
         "kitchen_cuda": "comfy_kitchen backend cuda: {'available': True, 'disabled': False" in log,
         "rows": {name: _figures(runs, outcomes["stock"]) for name, runs in outcomes.items() if name not in failures},
@@ -71,11 +66,10 @@ def measure(model: str, rows: Rows, steps: int, rounds: int, vram: str) -> dict[
     }
 
 
-def _sharing_a_server(rows: Rows, vram: str) -> list[list[str]]:
+def _sharing_a_server(rows: Rows, vram: Vram) -> list[list[str]]:
     """Under dynamic VRAM the host's node loads a second copy of the model, which would crowd the other rows."""
-    if vram == "full" or HOSTS_COMPILE not in rows:
-        return [list(rows)]
-    return [[name for name in rows if name != HOSTS_COMPILE], [HOSTS_COMPILE]]
+    apart = [name for name in rows if vram.dynamic and HOSTS_COMPILE in rows[name]]
+    return [[name for name in rows if name not in apart], *([name] for name in apart)]
 
 
 def _figures(runs: list[Outcome], stock: list[Outcome]) -> dict[str, Any]:
@@ -115,10 +109,12 @@ def as_text(figures: dict[str, Any]) -> str:
         ]
         for name, row in figures["rows"].items()
     ]
-    limit = f" in {figures['gigabytes']} GB" if figures["gigabytes"] else ""
+    limit = f" in {figures['gigabytes']:g} GB" if figures["gigabytes"] else ""
+    blocks = f" and {figures['depth']:.0%} of its blocks" if figures["depth"] < 1 else ""
     title = (
-        f"\nOne step of {figures['model']} with random weights; {figures['steps']} steps a run, "
+        f"\nOne step of {figures['model']} with random weights{blocks}; {figures['steps']} steps a run, "
         f"{'dynamic VRAM' if figures['dynamic_vram'] else 'weights fully loaded'}{limit}, "
+        f"ComfyUI {figures['comfyui']}, "
         f"Comfy Kitchen {'with' if figures['kitchen_cuda'] else 'without'} its CUDA kernels"
     )
     header = ["row", "ms a step", "over stock", "latent error", "ms a run", "first step, s"]

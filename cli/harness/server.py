@@ -98,6 +98,8 @@ class Server:
                 return json.loads(response.read() or "null")
         except urllib.error.HTTPError as error:
             raise CommandError(f"ComfyUI refused {path}: {error.read().decode()}") from error
+        except OSError as error:
+            raise CommandError(f"ComfyUI has stopped. Its log ends:\n{self.log()[-2000:]}") from error
 
     def outputs_of(self, workflow: Workflow) -> dict[str, Any]:
         """Runs any workflow to its end. What its output nodes show, by node."""
@@ -132,7 +134,7 @@ class Server:
         deadline = time.monotonic() + START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
             try:
-                self.request("/queue")
+                _direct.open(self.url + "/queue").close()
                 return
             except OSError:
                 time.sleep(0.2)

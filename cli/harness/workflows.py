@@ -26,9 +26,12 @@ def paged_weights_node(gigabytes: float) -> Node:
 
 
 def sampling_workflow(
-    model: str, patches: Sequence[Node] = (), steps: int = 2, seed: int = 1, loader: Node | None = None
+    model: str, patches: Sequence[Node] = (), steps: int = 2, seed: int = 1, loader: Node | None = None, **sampler: Any
 ) -> Workflow:
-    """`model` names one of the random-weight models. A `loader` takes its place, and gets its conditioning."""
+    """`model` names one of the random-weight models. A `loader` takes its place, and gets its conditioning.
+
+    `sampler` holds more of KSampler's inputs.
+    """
     nodes: dict[str, Node] = {
         "inputs": ("SagePatchRandomInputs", {"name": model}),
         "loader": loader or ("SagePatchRandomModel", {"name": model}),
@@ -37,9 +40,9 @@ def sampling_workflow(
     # The stopwatch's token is new each time, so that the host's cache never answers in the sampler's place.
     for number, (kind, inputs) in enumerate([*patches, ("SagePatchStopwatch", {"token": uuid.uuid4().hex})]):
         nodes[f"patch{number}"], source = (kind, {**inputs, "model": [source, 0]}), f"patch{number}"
-    sampler = {"seed": seed, "steps": steps, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+    plain = {"seed": seed, "steps": steps, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
     wires = {"model": [source, 0], "positive": ["inputs", 0], "negative": ["inputs", 0], "latent_image": ["inputs", 1]}
-    nodes["sampler"] = "KSampler", {**sampler, **wires}
-    nodes["save"] = "SaveLatent", {"samples": ["sampler", 0], "filename_prefix": "latent"}
+    nodes["sampler"] = "KSampler", {**plain, **sampler, **wires}
+    nodes["save"] = "SaveLatent", {"samples": ["readings", 0], "filename_prefix": "latent"}
     nodes["readings"] = "SagePatchReadings", {"samples": ["sampler", 0]}
     return {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()}

@@ -1,4 +1,4 @@
-"""Nodes that make random models and inputs, time the steps, and hand the reports back to the client."""
+"""Nodes that make models and inputs, time the steps, and hand the reports back to the client."""
 
 import itertools
 import logging
@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-import comfy.ldm.modules.attention
+import comfy.latent_formats
+import comfy.utils
 import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
@@ -14,8 +15,11 @@ from comfy_api.latest import ComfyExtension, io
 
 from ...attention.request import Request
 from ...nodes.host.attention_scope import AttentionSettings, with_attention
-from ...nodes.host.hook import OVERRIDE, Attention
+from ...nodes.host.hook import OVERRIDE
+from ..demo import model as demo_model
 from . import random_models
+from .architectures import ARCHITECTURES
+from .overrides import OVERRIDES
 
 _readings: dict[str, Any] = {}
 
@@ -28,11 +32,13 @@ class _ReportCollector(logging.Handler):
 class RandomModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema("SagePatchRandomModel", inputs=[io.String.Input("name")], outputs=[io.Model.Output()])
+        inputs = [io.String.Input("name"), io.Float.Input("depth", optional=True)]
+        return io.Schema("SagePatchRandomModel", inputs=inputs, outputs=[io.Model.Output()])
 
     @classmethod
-    def execute(cls, name: str) -> io.NodeOutput:
-        return io.NodeOutput(random_models.load(random_models.ARCHITECTURES[name]))
+    def execute(cls, name: str, depth: float = 1.0) -> io.NodeOutput:
+        architecture = ARCHITECTURES[name]
+        return io.NodeOutput(random_models.load(architecture if depth == 1 else architecture.with_depth(depth)))
 
 
 class RandomInputs(io.ComfyNode):
@@ -43,15 +49,32 @@ class RandomInputs(io.ComfyNode):
 
     @classmethod
     def execute(cls, name: str) -> io.NodeOutput:
-        return io.NodeOutput(*random_models.random_inputs(random_models.ARCHITECTURES[name]))
+        return io.NodeOutput(*random_models.random_inputs(ARCHITECTURES[name]))
 
 
-def zeroed_attention(attention: Attention, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return torch.zeros_like(attention(*args, **kwargs))
+class DemoInputs(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        outputs = [io.Conditioning.Output(), io.Latent.Output()]
+        return io.Schema("SagePatchDemoInputs", inputs=[io.String.Input("prompt")], outputs=outputs)
+
+    @classmethod
+    def execute(cls, prompt: str) -> io.NodeOutput:
+        conditioning = [[demo_model.encode_prompt(prompt)[None], {}]]
+        return io.NodeOutput(conditioning, {"samples": torch.zeros(1, *demo_model.LATENT)})
 
 
-def _host_sage(_: Attention, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return comfy.ldm.modules.attention.attention_sage(*args, **kwargs)
+class DemoDecode(io.ComfyNode):
+    """Gives the picture as a latent, so that it is saved unrounded."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema("SagePatchDemoDecode", inputs=[io.Latent.Input("samples")], outputs=[io.Latent.Output()])
+
+    @classmethod
+    def execute(cls, samples: Any) -> io.NodeOutput:
+        as_the_model_made_it = comfy.latent_formats.Wan21().process_in(samples["samples"])
+        return io.NodeOutput({"samples": demo_model.decode(as_the_model_made_it)})
 
 
 class TrialAttention(io.ComfyNode):
@@ -59,7 +82,7 @@ class TrialAttention(io.ComfyNode):
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [io.Model.Input("model"), io.Combo.Input("kind", options=["zeroed", "host_sage", "unchecked"])]
+        inputs = [io.Model.Input("model"), io.Combo.Input("kind", options=[*OVERRIDES, "unchecked"])]
         return io.Schema("SagePatchTrialAttention", inputs=inputs, outputs=[io.Model.Output()])
 
     @classmethod
@@ -67,7 +90,7 @@ class TrialAttention(io.ComfyNode):
         if kind == "unchecked":
             return io.NodeOutput(with_attention(model, AttentionSettings(Request(), checks=False)))
         model = model.clone()
-        model.model_options["transformer_options"][OVERRIDE] = zeroed_attention if kind == "zeroed" else _host_sage
+        model.model_options["transformer_options"][OVERRIDE] = OVERRIDES[kind]
         return io.NodeOutput(model)
 
 
@@ -135,13 +158,18 @@ class Stopwatch(io.ComfyNode):
 
 
 class Readings(io.ComfyNode):
+    """Also joins a latent's picture and sound into one tensor, since SaveLatent takes no pair."""
+
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema("SagePatchReadings", inputs=[io.Latent.Input("samples")], is_output_node=True)
+        inputs, outputs = [io.Latent.Input("samples")], [io.Latent.Output()]
+        return io.Schema("SagePatchReadings", inputs=inputs, outputs=outputs, is_output_node=True)
 
     @classmethod
     def execute(cls, samples: Any) -> io.NodeOutput:
-        return io.NodeOutput(ui={"readings": [dict(_readings)]})
+        latent = samples["samples"]
+        joined = comfy.utils.pack_latents(latent.unbind())[0] if latent.is_nested else latent
+        return io.NodeOutput({"samples": joined}, ui={"readings": [dict(_readings)]})
 
 
 class Instruments(ComfyExtension):
@@ -149,4 +177,4 @@ class Instruments(ComfyExtension):
         logging.getLogger("sagepatch").addHandler(_ReportCollector())
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [RandomModel, RandomInputs, TrialAttention, PagedWeights, Stopwatch, Readings]
+        return [RandomModel, RandomInputs, DemoInputs, DemoDecode, TrialAttention, PagedWeights, Stopwatch, Readings]

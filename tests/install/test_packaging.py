@@ -8,8 +8,10 @@ import zipfile
 
 import pytest
 import tomlkit
+import torch
 from install.scratch import PACK, Environment, contents, packaging_tool, run, succeed
 from packaging.requirements import Requirement
+from PIL import Image, ImageStat
 
 from sagepatch.cli.doctor.folders import copy_findings
 from sagepatch.cli.doctor.launch import WHEEL_LOADER
@@ -19,6 +21,7 @@ from sagepatch.cli.harness.workflows import attention_node, sampling_workflow
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scratch environments are laid out for Linux")
 PROJECT = tomlkit.parse((PACK / "pyproject.toml").read_text(encoding="utf-8")).unwrap()
 FOR_DEVELOPERS = ("tests/", ".")
+OUTSIDE_THE_ARCHIVE = ("cli/demo/tiny-wan.safetensors", "cli/demo/train.py")
 OUTSIDE_THE_WHEEL = ("docs/", "README.md", "LICENSE", "pyproject.toml", "requirements.txt")
 OFFLINE = ["--no-index", "--no-build-isolation", "--no-cache-dir"]
 
@@ -105,12 +108,21 @@ def test_the_doctor_of_a_clone_finds_the_wheel_as_a_second_copy(from_wheel, monk
     assert str(from_wheel.site) in finding.detail and finding.cure.endswith("uninstall --yes sagepatch")
 
 
-@pytest.mark.parametrize("source", ["from_wheel", "from_git"])
-def test_the_demo_runs_outside_the_checkout(request, source, tmp_path):
-    output = succeed(request.getfixturevalue(source).folder / "bin" / "sagepatch", "demo", cwd=tmp_path)
+def test_the_demo_paints_outside_the_checkout(from_git, tmp_path):
+    output = succeed(from_git.folder / "bin" / "sagepatch", "demo", "--prompt", " Rocket", cwd=tmp_path)
     assert re.search(r"Kernels that ran:\n +\S+: [1-9]\d* calls", output), output
     assert re.search(r"Block calls: [1-9]\d* compiled, 0 uncompiled", output), output
-    assert float(re.search(r"against stock: ([\d.]+)%", output)[1]) < 5
+    assert float(re.search(r"PSNR against stock: (inf|[\d.]+)", output)[1]) > 35
+    assert float(re.search(r"a step \(([\d.]+)x\)", output)[1]) > 0.05
+    if not torch.cuda.is_available():
+        assert 0.5 < float(re.search(r"triton_int8 is ([\d.]+)% off", output)[1]) < 2
+    assert output.rstrip().endswith(str(tmp_path / "sagepatch-demo.png"))
+    with Image.open(tmp_path / "sagepatch-demo.png") as sheet:
+        stock, ours, difference = (
+            ImageStat.Stat(sheet.crop((left + 30, 60, left + 370, 400))).mean for left in (0, 396, 792)
+        )
+    red, _, blue = stock
+    assert blue > red + 15 and ours == pytest.approx(stock, abs=2) and sum(difference) < sum(stock)
 
 
 def test_without_torch_the_demo_says_which_python_to_use(tmp_path):
@@ -140,9 +152,13 @@ def test_the_packed_archive_samples_without_triton_and_its_doctor_sees_the_flags
     pack = tmp_path / "custom_nodes" / "SagePatch"
     with zipfile.ZipFile(repository / "node.zip") as archive:
         files = {name for name in archive.namelist() if not name.endswith("/")}
-        assert files == {name for name in tracked(repository) if not name.startswith(FOR_DEVELOPERS)}
+        assert files == {
+            name for name in tracked(repository) if not name.startswith(FOR_DEVELOPERS + OUTSIDE_THE_ARCHIVE)
+        }
         assert b"\r\n" in archive.read("install.bat")
         archive.extractall(pack)
+    status, output = run(sys.executable, pack / "__init__.py", "demo", cwd=tmp_path)
+    assert status == 1 and "from a git clone" in output and "Traceback" not in output
     plain = Environment(tmp_path / "python", hidden=["triton*", "kernels*", "diffusers*"])
     flags = [*device_flags(), "--fast", "fp16_accumulation", "--disable-metadata"]
     with pytest.MonkeyPatch.context() as patch:

@@ -1,4 +1,4 @@
-"""The benchmark's tables of steps and of first prompts, through the command and real servers."""
+"""The benchmark's tables of steps, workflows and first prompts, through the command and real servers."""
 
 import json
 from collections import Counter
@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from sagepatch.cli import main
+from sagepatch.cli.bench.templates import TEMPLATES, Template
 from sagepatch.cli.harness.server import Server
 
 
@@ -14,7 +15,7 @@ def bench(tmp_path):
     def run(table, *options, model="small-flux"):
         saved = tmp_path / "figures.json"
         assert main(["bench", "--table", table, "--models", model, "--steps", "2", "--json", str(saved), *options]) == 0
-        (figures,) = json.loads(saved.read_text())[table]
+        (figures,) = json.loads(saved.read_text())["starts" if table == "starts" else "steps"]
         assert not figures["failures"]
         return figures["rows"]
 
@@ -33,6 +34,34 @@ def test_a_step(bench, capsys):
     assert "native 8" in capsys.readouterr().out
     assert stock["error"] == 0 and native["error"] < 0.015 < zeroed["error"]
     assert native["speed_up"] == stock["step_ms"] / native["step_ms"]
+
+
+def test_a_workflow_has_its_templates_sampler_and_its_share_of_the_blocks(bench, monkeypatch, capsys):
+    monkeypatch.setitem(TEMPLATES, "small-wan", Template(30, "heun", 112, cfg=6, video=True))
+    options = ["--depth", "0.34", "--rounds", "1", "--rows", "native", "attention-zeroed", "stock-again"]
+    _, native, zeroed, again = bench("workflows", *options, model="small-wan").values()
+    # One block of three has two calls, Heun calls the model three times in two steps, and CFG doubles the batch.
+    shapes = native["last_run"]["attention"]["shapes"]
+    assert sum(entry["calls"] for entry in shapes) == 6 and all(entry["shape"].startswith("2x") for entry in shapes)
+    assert again["error"] == 0 and native["error"] < 0.015 < zeroed["error"]
+    printed = capsys.readouterr().out
+    assert "34% of its blocks" in printed and f"{native['speed_up']:.2f}x ({native['error']:.2%})" in printed
+
+
+@pytest.mark.parametrize(
+    ("options", "cure"),
+    [
+        ("--quick", "Add --table workflows"),
+        ("--table workflows --depth 25", "such as 0.25"),
+        ("--table workflows --depth nan", "such as 0.25"),
+        ("--table workflows --vram full", "Leave out --vram"),
+        ("--table workflows --models small-sd", "Use any of: z-image-int8"),
+        ("--table quality --seeds 0", "1 or more"),
+        ("--table quality --plot", "Leave out --plot"),
+    ],
+)
+def test_options_that_do_not_go_together(options, cure, capsys):
+    assert main(["bench", *options.split()]) == 1 and cure in capsys.readouterr().err
 
 
 @pytest.mark.gpu

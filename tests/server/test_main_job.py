@@ -1,11 +1,8 @@
 """Loader, Sage Attention Patch, Compile Model and KSampler, queued on a real server with real Inductor."""
 
-import re
-
 import pytest
 import torch
 
-from sagepatch.cli import main
 from sagepatch.cli.errors import CommandError
 from sagepatch.cli.harness.server import Server, device_flags
 from sagepatch.cli.harness.workflows import attention_node, compile_node, sampling_workflow, trial_attention_node
@@ -65,13 +62,6 @@ def test_the_inputs_that_workflows_rely_on(server):
     advanced = ["scope", "shapes", "mode", "fullgraph"]
     assert inputs("SagePatchCompile") == ("Compile Model", ["model", "fp16_accumulation", *advanced])
     assert inputs("SagePatchFP16Guard") == ("FP16 Accumulation Guard", ["model", "action"])
-
-
-def test_the_demo(capsys):
-    assert main(["demo"]) == 0
-    printed = capsys.readouterr().out
-    assert re.search(r"triton_\w+/\w+: \d+ calls", printed) and re.search(r"[1-9]\d* compiled, 0 uncompiled", printed)
-    assert 0 < float(re.search(r"against stock: ([\d.]+)%", printed)[1]) < 1.5
 
 
 @pytest.mark.gpu

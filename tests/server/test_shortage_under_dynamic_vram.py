@@ -17,7 +17,7 @@ from dataclasses import replace
 import comfy.model_patcher
 import torch
 from comfy.patcher_extension import WrappersMP
-from sagepatch.cli.instruments.random_models import ARCHITECTURES
+from sagepatch.cli.instruments.architectures import ARCHITECTURES
 from sagepatch.compile_patches import compiler, graphs
 
 for name, dtype in (("fp8", torch.float8_e4m3fn), ("bf16", torch.bfloat16)):

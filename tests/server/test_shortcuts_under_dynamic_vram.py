@@ -17,7 +17,8 @@ import comfy.model_management
 import comfy.ops
 import torch
 from comfy.patcher_extension import WrappersMP
-from sagepatch.cli.instruments.random_models import ARCHITECTURES, with_random_lora
+from sagepatch.cli.instruments.architectures import ARCHITECTURES
+from sagepatch.cli.instruments.random_models import with_random_lora
 from sagepatch.nodes.host import linear_shortcuts
 
 ARCHITECTURES["fp8-wan"] = replace(ARCHITECTURES["demo-wan"], weight_dtype=torch.float8_e4m3fn, latent=(16, 4, 32, 32))

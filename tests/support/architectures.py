@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sagepatch.cli.instruments.random_models import ARCHITECTURES, Architecture
+from sagepatch.cli.instruments.architectures import ARCHITECTURES, Architecture
 
 FLUX, WAN = ARCHITECTURES["small-flux"], ARCHITECTURES["small-wan"]
 SMALL = {

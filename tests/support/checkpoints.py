@@ -21,7 +21,7 @@ compiles_fp16 = pytest.mark.skipif(
 )
 MODELS_PACK = f"""
 import runpy
-from sagepatch.cli.instruments.random_models import ARCHITECTURES
+from sagepatch.cli.instruments.architectures import ARCHITECTURES
 
 ARCHITECTURES.update(runpy.run_path({str(Path(__file__).with_name("architectures.py"))!r})["SMALL"])
 NODE_CLASS_MAPPINGS = {{}}

@@ -15,15 +15,16 @@ from comfy.patcher_extension import WrappersMP
 
 from sagepatch.attention.backends import BACKENDS
 from sagepatch.cli.instruments import random_models
+from sagepatch.cli.instruments.architectures import ARCHITECTURES, SMALL_SD, Architecture
 from sagepatch.nodes.host import compile_scope
 
 MARKUP = '<img src="" id="planted-markup"><b>bold</b>'
 TEXT_TOKENS, TEXT_WIDTH, POOLED_WIDTH = 20, 64, 768
 SDXL = {"use_linear_in_transformer": True, "context_dim": TEXT_WIDTH, "adm_in_channels": POOLED_WIDTH + 6 * 256}
 FAMILIES = {
-    "flux": random_models.ARCHITECTURES["small-flux"],
-    "wan": random_models.ARCHITECTURES["small-wan"],
-    "sdxl": random_models.Architecture("SDXL", {**random_models.SMALL_SD, **SDXL, "num_classes": "sequential"}, (), ()),
+    "flux": ARCHITECTURES["small-flux"],
+    "wan": ARCHITECTURES["small-wan"],
+    "sdxl": Architecture("SDXL", {**SMALL_SD, **SDXL, "num_classes": "sequential"}, (), ()),
 }
 
 
