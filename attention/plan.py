@@ -15,7 +15,7 @@ import torch
 from ..runtime import storage
 from ..runtime.environment import describe_device
 from ..runtime.errors import as_fault, describe, is_gpu_fault
-from ..runtime.timing import pace, time_undisturbed, was_busy
+from ..runtime.timing import Pace, time_undisturbed
 from . import crashes
 from .backends.base import Candidate
 from .call import Call
@@ -58,12 +58,13 @@ def milliseconds(
     }
     # A file for each entry: processes that share the folder never overwrite each other's measurements.
     path = storage.cache_folder() / "plans" / f"{storage.digest(key)}.json"
-    times = _in_memory.get(path) or _stored(path, key, candidates, admit, call.device)
+    pace = Pace(call.device)
+    times = _in_memory.get(path) or _stored(path, key, candidates, admit, pace)
     if not times:
         times, complete = _measure(candidates, capped, request, admit, report)
         if complete:
             barred = [candidate.name for candidate in candidates if not admit(candidate)]
-            storage.write_json(path, {"key": key, "milliseconds": times, "barred": barred, "pace": pace(call.device)})
+            storage.write_json(path, {"key": key, "milliseconds": times, "barred": barred, "pace": pace.to_store()})
         else:
             _unfinished.setdefault(path, False)
     _in_memory[path] = times
@@ -93,7 +94,7 @@ def _stored(
     key: dict[str, Any],
     candidates: list[Candidate],
     admit: Callable[[Candidate], bool],
-    device: torch.device,
+    pace: Pace,
 ) -> dict[str, float]:
     entry = storage.read_json(path)
     times, barred = entry.get("milliseconds"), entry.get("barred")
@@ -103,7 +104,7 @@ def _stored(
     if any(candidate.name in barred and admit(candidate) for candidate in candidates):
         return {}
     sound = all(name in key["builds"] and isinstance(ms, float) and 0 < ms < math.inf for name, ms in times.items())
-    return times if sound and not was_busy(entry.get("pace"), device) else {}
+    return times if sound and not pace.was_busy(entry.get("pace")) else {}
 
 
 def by_speed(candidates: list[Candidate], times: dict[str, float], call: Call) -> list[Candidate]:

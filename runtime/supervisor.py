@@ -16,8 +16,8 @@ from .tensors import not_finite, tensors_in
 from .timing import Stopwatch
 from .verdict import Choice, Comparison, Record, Verdict, label
 
-# Waiting for a call's scan leaves the GPU idle for about 4 ms, which is under 1% of a call of this length.
-WAITS_FROM_MS = 500.0
+# Waiting for a call's scan leaves the GPU idle for some milliseconds, which do not show beside a call of this length.
+WAITS_FROM_MS = 2000.0
 # How far the output of a sound call may be from stock's. See "The verdict" in docs/reliability.md.
 LEAST_TOLERANCE = 0.1
 _one_verdict_at_a_time = threading.Lock()  # The threads of two like cards must reach the same.
@@ -78,6 +78,29 @@ class Supervisor:
     def has_work(self) -> bool:
         return bool(self.active or self.suspects)
 
+    def judge_alone(self, alone: ModelCall, record: Record) -> None:
+        """Reaches a verdict for the run to borrow, on its first call without the other code. No output is used."""
+        with _one_verdict_at_a_time:
+            if not self._timed or all(part.required for part in self.active) or record.read() is not None:
+                return
+            judge, saved = Supervisor(self.active), None
+            try:
+                saved = SavedInputs([*alone.args, *alone.kwargs.values()])
+                judge._judged(alone, record, needs_output=False)
+                self.active, self.not_compared = judge.active, judge.not_compared
+            except Exception as error:  # The model may need that code.
+                if is_gpu_fault(error):
+                    raise
+                record.write(f"without {self._others[0]} the model {as_fault(error)}", lasting=False)
+                for part in self.active:
+                    part.stepped_aside = part.fault = None
+        gc.collect()
+        alone.recover()
+        if saved is not None:
+            saved.restore()
+        for part in self.active:
+            part.start_over()
+
     def first_call(self, call: ModelCall, record: Record, may_begin_again: bool, unnoticed: bool) -> Any:
         """`unnoticed` says that no other code between the sampler and the model would see sampling begin again."""
         self._may_begin_again, others = may_begin_again, self._others
@@ -88,9 +111,11 @@ class Supervisor:
             if isinstance(known, Verdict):
                 self._follow(known)
             else:
-                self.not_compared = known or f"{others[0]} is inside the model, and must not run twice"
+                self.not_compared = (
+                    known or self.not_compared or f"{others[0]} is inside the model, and must not run twice"
+                )
             output = self.call(call)
-        is_short = self.verdict is not None and self.verdict.stock_ms < WAITS_FROM_MS
+        is_short = self.verdict is not None and self.verdict.ms < WAITS_FROM_MS
         self._may_scan_late = may_begin_again and unnoticed and is_short and not others
         return output
 
@@ -167,7 +192,7 @@ class Supervisor:
             raise FailedCheck(NOT_FINITE)
         return output
 
-    def _judged(self, call: ModelCall, record: Record) -> Any:
+    def _judged(self, call: ModelCall, record: Record, needs_output: bool = True) -> Any:
         """The first output of a run that has no verdict yet, with the same bits as in the runs that follow it."""
         parts = {part.name: part for part in self.active}
         with (first := Stopwatch(call.device)).running():
@@ -211,7 +236,7 @@ class Supervisor:
         saved.restore()
         for part in parts.values():
             part.start_over()
-        return self._sound_output(call)[0]
+        return self._sound_output(call)[0] if needs_output else None
 
     def _follow(self, verdict: Verdict) -> None:
         self.verdict = verdict

@@ -62,8 +62,23 @@ def pace(device: torch.device) -> float:
         return math.inf
 
 
-def was_busy(stored_pace: object, device: torch.device) -> bool:
-    return not isinstance(stored_pace, float) or stored_pace > BUSY * pace(device)
+class Pace:
+    """Tells whether one stored measurement was taken on a busy card, and is stored with the next."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._when_dropped = device, math.inf
+
+    def was_busy(self, stored: object) -> bool:
+        """Only if the card is faster now at each of three tries, and not just between two bursts of other work."""
+        if not isinstance(stored, float):
+            return True
+        if is_faster := all(stored > BUSY * pace(self._device) for _ in range(3)):
+            self._when_dropped = stored / BUSY
+        return is_faster
+
+    def to_store(self) -> float:
+        """Lower with each replacement, so that a card which is always somewhat busy soon keeps one measurement."""
+        return min(pace(self._device), self._when_dropped)
 
 
 def time_interleaved(functions: Functions, device: torch.device, rounds: int, seconds: float) -> dict[str, float]:

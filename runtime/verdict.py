@@ -7,6 +7,7 @@ no part is blamed for its output before both sides have run again.
 
 import itertools
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -23,7 +24,7 @@ FORMAT = 1
 LEAST_GAIN = 1.015  # Over the best choice with fewer parts. Calls are no surer than this.
 LONG_MS = 1000.0  # A call of stock's that is too dear to repeat once the gain is clear.
 WARM_UP_MS, WARM_UP_SHARE = 1500.0, 1 / 3  # The lesser is what stock's first long call may owe to warming up.
-SECONDS, MOST_ROUNDS = 3.0, 9
+SECONDS, FEWEST_ROUNDS, MOST_ROUNDS = 3.0, 4, 9  # For calls under LONG_MS.
 Choice = tuple[str, ...]  # The names of the parts that are on.
 STOCK: Choice = ()
 
@@ -58,7 +59,8 @@ class Comparison:
 
     def __init__(self, run: Callable[[Choice], tuple[Any, float]], parts: Choice, output: Any, ms: float) -> None:
         self._run, self._parts = run, parts
-        self._lowest: dict[Choice, float] = {}  # Other work only ever adds time.
+        self._ms: dict[Choice, float] = {}  # The lowest of each, since other work only ever adds time.
+        self._latest: dict[Choice, float] = {}
         self._moved = {STOCK: 0.0}
         self._reference: list[torch.Tensor] = []
         self._sample(STOCK)
@@ -83,49 +85,61 @@ class Comparison:
         parts = self._parts
         nothing_to_decide = required == parts and (self._first_ms > LONG_MS or not timed)
         if nothing_to_decide or self._is_clear(self._first_ms):
-            self.is_provisional, self._lowest[parts] = True, min(self._first_ms, self._lowest.get(parts, math.inf))
+            self.is_provisional, self._ms[parts] = True, min(self._first_ms, self._ms.get(parts, math.inf))
         else:
             self._race([parts[:count] for count in range(len(parts), -1, -1)])
             # The later part alone needs graphs of its own, so it is tried only if the earlier one is in doubt.
-            if len(parts) > 1 and not required and self._lowest[STOCK] < LONG_MS and not self._gains(parts[:1], STOCK):
-                self._race([parts[1:], *self._lowest])
-        eligible = [each for each in self._lowest if set(required) <= set(each) and self._moved[each] <= tolerance]
+            if len(parts) > 1 and not required and self._ms[STOCK] < LONG_MS and not self._gains(parts[:1], STOCK):
+                self._race([parts[1:], *self._ms])
+        eligible = [each for each in self._ms if set(required) <= set(each) and self._moved[each] <= tolerance]
         best, *others = sorted(eligible or [parts], key=len)
         for choice in others:
             best = choice if self._gains(choice, best) else best
-        return Verdict(label(best), {label(choice): ms for choice, ms in self._lowest.items()}, self._moved[best])
+        return Verdict(label(best), {label(choice): ms for choice, ms in self._ms.items()}, self._moved[best])
 
     def _gains(self, choice: Choice, over: Choice) -> bool:
-        return self._lowest[choice] * LEAST_GAIN < self._lowest[over]
+        return self._ms[choice] * LEAST_GAIN < self._ms[over]
 
     def _is_clear(self, our_ms: float) -> bool:
         """Short calls of ours would show that stock's only seemed long."""
-        stock_ms = self._lowest[STOCK]
+        stock_ms = self._ms[STOCK]
         return stock_ms > LONG_MS and LONG_MS / 2 < our_ms < stock_ms - min(WARM_UP_MS, WARM_UP_SHARE * stock_ms)
 
     def _race(self, choices: Sequence[Choice]) -> None:
         """In turns, since a CPU's speed drifts. The longer a call, the less its warming up matters."""
-        deadline = time.perf_counter() + SECONDS
+        deadline, rounds = time.perf_counter() + SECONDS, []
         for finished in itertools.count(1):
             for choice in choices if finished % 2 else reversed(choices):
                 if choice or finished > 1:  # Stock has run once already.
                     self._sample(choice)
-                if self._is_clear(self._lowest.get(self._parts, math.inf)):
+                if self._is_clear(self._ms.get(self._parts, math.inf)):
                     return
-            slowest = max(self._lowest.values())
-            fewest = 1 if slowest > 10 * LONG_MS else 2 if slowest > LONG_MS else 4
+            rounds.append({choice: self._latest[choice] for choice in choices})
+            slowest = max(self._ms.values())
+            fewest = 1 if slowest > 10 * LONG_MS else 2 if slowest > LONG_MS else FEWEST_ROUNDS
             if finished >= MOST_ROUNDS or (finished >= fewest and time.perf_counter() > deadline):
-                return
+                break
+        if finished >= FEWEST_ROUNDS:
+            self._ms |= _without_drift(rounds)
 
     def _sample(self, choice: Choice) -> float:
         """How far its output is from stock's latest."""
         output, ms = self._run(choice)
-        self._lowest[choice] = min(ms, self._lowest.get(choice, math.inf))
+        self._latest[choice], self._ms[choice] = ms, min(ms, self._ms.get(choice, math.inf))
         if choice:
             self._moved[choice] = distance(output, self._reference)
         else:
             self._reference = on_host(output)
         return self._moved[choice]
+
+
+def _without_drift(rounds: Sequence[dict[Choice, float]]) -> dict[Choice, float]:
+    """Each choice's usual share of a round, at the pace of the fastest round. One lucky call then decides nothing."""
+    paces = [statistics.geometric_mean(each.values()) for each in rounds]
+    return {
+        choice: min(paces) * statistics.median(each[choice] / pace for each, pace in zip(rounds, paces, strict=True))
+        for choice in rounds[0]
+    }
 
 
 # By file. A text says why the comparison could not be made, which is then not attempted again until a restart.
@@ -136,7 +150,7 @@ class Record:
     """Where the verdict for one model, size class and set of versions is kept."""
 
     def __init__(self, device: torch.device, subject: object) -> None:
-        self._device = device
+        self._pace = timing.Pace(device)
         self._key = {"format": FORMAT, "device": describe_device(device), "subject": repr(subject)}
         self._path = storage.cache_folder() / "verdicts" / f"{storage.digest(self._key)}.json"
 
@@ -151,7 +165,7 @@ class Record:
     def write(self, verdict: Verdict | str, lasting: bool) -> None:
         _in_memory[self._path] = verdict
         if lasting and isinstance(verdict, Verdict):
-            storage.write_json(self._path, {"key": self._key, "pace": timing.pace(self._device), **asdict(verdict)})
+            storage.write_json(self._path, {"key": self._key, "pace": self._pace.to_store(), **asdict(verdict)})
 
     def _from_disk(self) -> Verdict | None:
         entry = storage.read_json(self._path)
@@ -159,7 +173,7 @@ class Record:
         if entry.get("key") != self._key or not (isinstance(kept, str) and isinstance(times, dict)):
             return None
         sound = {kept, label(STOCK)} <= set(times) and all(isinstance(ms, float) and ms > 0 for ms in times.values())
-        if not sound or not isinstance(moved, float) or timing.was_busy(entry.get("pace"), self._device):
+        if not sound or not isinstance(moved, float) or self._pace.was_busy(entry.get("pace")):
             return None
         return Verdict(kept, times, moved)
 

@@ -11,7 +11,7 @@ from ..demo.model import PROMPTS, psnr
 from ..demo.painting import paint, require_weights
 from ..errors import CommandError
 from ..harness.server import Outcome
-from ..harness.workflows import attention_node, compile_node
+from ..harness.workflows import attention_node, compile_node, keep_node
 from .rows import Rows, available_rows
 from .servers import VRAM, fresh_server
 from .steps import served_by
@@ -33,7 +33,7 @@ def default_rows(device: torch.device) -> Rows:
 
 
 def measure(rows: Rows, seeds: int, steps: int) -> dict[str, Any]:
-    """The prompts take turns."""
+    """The prompts take turns. Our nodes are kept at work, though they gain nothing on so small a model."""
     require_weights()
     pictures = list(zip(itertools.cycle(PROMPTS), range(seeds)))
     figures, failures = {}, {}
@@ -41,7 +41,8 @@ def measure(rows: Rows, seeds: int, steps: int) -> dict[str, Any]:
         stock = [paint(server, [], prompt, seed, steps) for prompt, seed in pictures]
         for name in (name for name in rows if name != "stock"):
             try:
-                figures[name] = _figures([paint(server, rows[name], *picture, steps) for picture in pictures], stock)
+                patches = [*rows[name], keep_node()]
+                figures[name] = _figures([paint(server, patches, *picture, steps) for picture in pictures], stock)
             except CommandError as error:
                 failures[name] = str(error).splitlines()[0]
     return {"seeds": seeds, "steps": steps, "rows": figures, "failures": failures}

@@ -136,4 +136,5 @@ def served_by(reports: dict[str, Any]) -> str:
     parts = [f"{backend} {calls}" for backend, calls in reports["attention"].get("calls", {}).items()]
     if uncompiled := reports["compile"].get("eager_calls"):
         parts.append(f"{uncompiled} blocks uncompiled")
+    parts += [f"{kind} stepped aside" for kind in ("attention", "compile") if reports[kind].get("stepped_aside")]
     return ", ".join(parts)

@@ -14,7 +14,7 @@ from ...attention import attend, recording
 from ...attention.kernels.reference import reference_attention, worst_head_error
 from ..errors import CommandError
 from ..harness.server import Outcome, Server, device_flags
-from ..harness.workflows import attention_node, compile_node
+from ..harness.workflows import attention_node, compile_node, keep_node
 from .model import PROMPTS, psnr
 from .painting import STEPS, paint, require_weights
 from .sheet import sheet
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder), device_flags()) as server:
         print(f"Painting with a small trained Wan, {STEPS} steps, as stock and through both nodes ...", flush=True)
         stock = paint(server, [], options.prompt, options.seed)
-        ours = paint(server, [attention_node(), compile_node()], options.prompt, options.seed)
+        ours = paint(server, [attention_node(), compile_node(), keep_node()], options.prompt, options.seed)
 
     stock_ms, our_ms = (statistics.median(outcome.step_ms[1:]) for outcome in (stock, ours))
     decibels = psnr(ours.latent, stock.latent)
@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
     _print_what_ran(ours)
     print(f"Stock:     {stock_ms:.1f} ms a step")
     print(f"SagePatch: {our_ms:.1f} ms a step ({stock_ms / our_ms:.2f}x), first step {ours.step_ms[0] / 1000:.1f} s")
-    print("So small a model says little about speed. Compare Speed and Quality times your own.")
+    print("So small a model says little about speed. Outside this demo a node that gains nothing steps aside.")
     print(likeness)
     if not on_gpu:
         print(_interpreted_kernel())

@@ -1,9 +1,11 @@
 """Is other people's code inside the model, and whose? Such code may keep state, so in doubt the answer is yes."""
 
+import dis
 import functools
 import inspect
 import sys
 import uuid
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +15,10 @@ from torch import Tensor, nn
 
 from ...runtime import torch_private
 from .hook import OVERRIDE
-from .model_call import KEY, Options
+from .model_call import KEY, HostCall, Options
 
 COMFYUI = ("comfy", "comfy_extras", "comfy_kitchen", "comfy_aimdo")
-TRUSTED = frozenset({*COMFYUI, "sagepatch", "torch", "einops", *sys.stdlib_module_names})
+TRUSTED = frozenset({*COMFYUI, "sagepatch", "torch", *sys.stdlib_module_names})
 PLAIN = (type(None), bool, int, float, str, uuid.UUID, torch.device, torch.dtype)
 PATCHES = ("patches", "patches_replace")
 # Options that hold objects which ComfyUI uses only outside the model.
@@ -26,6 +28,7 @@ OUTSIDE = frozenset({"wrappers", "callbacks", "easycache", "context_window"})
 class Others(NamedTuple):
     names: tuple[str, ...] = ()
     modules: frozenset[nn.Module] = frozenset()  # Those that run such code by a hook or a replaced method.
+    can_be_left_out: bool = False  # It all comes with the call's options.
 
 
 def others_inside(network: nn.Module, options: Options, with_wrappers: bool) -> Others:
@@ -34,10 +37,18 @@ def others_inside(network: nn.Module, options: Options, with_wrappers: bool) -> 
     in_class = {cls: _in_class(cls) for cls in dict.fromkeys(map(type, network.modules()))}
     in_module = {module: _in_module(module) or in_class[type(module)] for module in network.modules()}
     names += filter(None, in_module.values())
-    names += _in_options(options)
     if with_wrappers and has_wrappers(options, WrappersMP.DIFFUSION_MODEL):
         names.append("another node's wrapper")
-    return Others(tuple(dict.fromkeys(names)), frozenset(module for module, name in in_module.items() if name))
+    in_options, modules = _in_options(options), frozenset(module for module, name in in_module.items() if name)
+    return Others(tuple(dict.fromkeys(names + in_options)), modules, bool(in_options) and not names)
+
+
+def without_others(call: HostCall) -> HostCall:
+    """The same call, less the options that bring other people's code."""
+    options = {key: value for key, value in call.options.items() if not _in_options({key: value})}
+    args = tuple(options if x is call.options else x for x in call.args)
+    kwargs = {name: options if x is call.options else x for name, x in call.kwargs.items()}
+    return replace(call, args=args, kwargs=kwargs, options=options)
 
 
 def has_wrappers(options: Options, kind: str) -> bool:
@@ -91,13 +102,29 @@ def _in_class(cls: type) -> str | None:
     # A pack's own class for a single layer, such as GGUF's, is only its way to fetch a weight.
     is_layer = issubclass(cls, nn.Linear | nn.modules.conv._ConvNd | nn.LayerNorm | nn.GroupNorm | nn.Embedding)
     for base in cls.__mro__[:-1]:
-        names = vars(sys.modules[base.__module__]) if base.__module__.startswith("comfy.") and not is_layer else {}
-        for value in (*vars(base).values(), *names.values()):
+        beside = _names_in(base.__module__) if base.__module__.startswith("comfy.") and not is_layer else []
+        for value in (*vars(base).values(), *beside):
             is_code = inspect.isfunction(value) or isinstance(value, functools.partial | functools.partialmethod)
             is_layers_own = is_layer and getattr(value, "__globals__", {}).get("__name__") == base.__module__
             if is_code and not is_layers_own and not _is_trusted(value):
                 return f"code from {_author(value)}"
     return None
+
+
+def _names_in(module: str) -> list[Any]:
+    """What a file of ComfyUI's holds now, but for what it imports itself: a library can be installed anywhere."""
+    values = vars(sys.modules[module]).values()
+    return [
+        x for x in values if not inspect.isfunction(x) or _origins(x)[0][0].partition(".")[0] not in _imports(module)
+    ]
+
+
+@functools.cache
+def _imports(module: str) -> frozenset[str]:
+    """The packages, other than the trusted ones, that a file imports as it loads."""
+    loader: Any = sys.modules[module].__loader__
+    steps = dis.get_instructions(loader.get_code(module))
+    return frozenset(step.argval.partition(".")[0] for step in steps if step.opname == "IMPORT_NAME") - TRUSTED
 
 
 def _is_plain(value: Any) -> bool:

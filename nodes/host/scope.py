@@ -21,7 +21,7 @@ from .attention_part import AttentionPart, AttentionSettings
 from .compile_part import CompilePart, CompileSettings
 from .editor import notices
 from .model_call import KEY, HostCall, add_innermost, options_in, recorder_known
-from .others import Others, has_wrappers, only_comfyui_samples, others_inside
+from .others import Others, has_wrappers, only_comfyui_samples, others_inside, without_others
 from .pinned_conditioning import host_pins_memory, pinned
 from .reports import Supervised, publish
 
@@ -117,10 +117,12 @@ class Scope:
             for action in self._actions:
                 stack.enter_context(guard.guarded(action, check_failed))
             self.is_training |= torch.is_grad_enabled()
-            is_needed = (
-                supervised.supervisor.has_work if supervised else self._patches.attention or self._patches.compile
-            )
-            if torch.is_grad_enabled() or not is_needed:
+            if torch.is_grad_enabled() or not (self._patches.attention or self._patches.compile):
+                return executor(*args, **conditions)
+            if args[0].is_cuda and host_pins_memory():  # That gains also where every part has stepped aside.
+                args = (args[0], *map(pinned, args[1:]))
+                conditions = {name: pinned(condition) for name, condition in conditions.items()}
+            if supervised and not supervised.supervisor.has_work:
                 return executor(*args, **conditions)
             stack.enter_context(notices.speaking_for(self._patches.nodes))  # Each device has a thread of its own.
             stack.enter_context(recorder_known())
@@ -130,9 +132,6 @@ class Scope:
         """It stands around the network, whose output says more than the denoised latent, and inside any step cache."""
         model, device = executor.class_obj, args[0].device
         network, given = model.diffusion_model, options_in(args, conditions)
-        if device.type == "cuda" and host_pins_memory():
-            args = (args[0], *map(pinned, args[1:]))
-            conditions = {name: pinned(condition) for name, condition in conditions.items()}
 
         def supervised(forward: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():  # Another compile node has put itself around us.
@@ -173,6 +172,8 @@ class Scope:
             supervised.attention = supervised.compile = None
             return supervised.supervisor.call(call)
         supervised.supervisor = Supervisor(parts, others.names, patches.timed)
+        if others.can_be_left_out:
+            supervised.supervisor.judge_alone(without_others(call), record)
         return supervised.supervisor.first_call(call, record, self._may_begin_again, self._only_comfyui_samples)
 
 

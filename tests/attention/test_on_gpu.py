@@ -101,12 +101,14 @@ def test_a_steady_model_call_never_waits_for_the_whole_queue(backend):
     assert run.report.calls_by_backend() == {backend: 3} and not run.report.redone
 
 
-def test_an_idle_card_keeps_its_pace():
-    pace = timing.pace(DEVICE)
-    assert pace > 0 and not timing.was_busy(pace, DEVICE) and timing.was_busy(3 * pace, DEVICE)
+def test_a_measurement_from_a_far_slower_card_is_taken_for_a_busy_one():
+    pace = timing.Pace(DEVICE)
+    now = pace.to_store()
+    assert now > 0 and not pace.was_busy(now / 100) and pace.was_busy(100 * now)
 
 
-def test_auto_repeats_its_bits_after_a_restart(fresh_cache):
+def test_auto_repeats_its_bits_after_a_restart(fresh_cache, monkeypatch):
+    monkeypatch.setattr(timing, "pace", lambda device: 1.0)  # Other tests may be loading the card.
     q, k, v = qkv(4096, 4096, heads=4, dim=128)
     with recording() as first_report:
         first = attend(q, k, v)

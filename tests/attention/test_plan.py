@@ -1,5 +1,6 @@
 """`auto`: what it picks, what it keeps on disk, and how little it measures."""
 
+import itertools
 import json
 import os
 
@@ -10,7 +11,7 @@ from sagepatch.attention import attend, plan, recording, selection
 from sagepatch.attention.backends import BACKENDS, triton_kernels
 from sagepatch.attention.backends.base import Candidate
 from sagepatch.attention.call import Call
-from sagepatch.runtime import timing
+from sagepatch.runtime import storage, timing
 from support.planted import Planted, out_of_memory, raising, slow_down_native, with_named_kernels
 from support.tensors import qkv
 
@@ -148,8 +149,7 @@ def test_an_update_to_any_of_our_kernels_is_another_build(tmp_path, monkeypatch)
 @pytest.mark.parametrize(("pace_then", "again"), [(1.2, False), (2.0, True)])
 def test_a_plan_from_a_busy_card_is_measured_again_once_the_card_is_free(field, monkeypatch, pace_then, again):
     def started_at(pace):
-        for module in (plan, timing):
-            monkeypatch.setattr(module, "pace", lambda device: pace)
+        monkeypatch.setattr(timing, "pace", lambda device: pace)
         selection.forget()
         return choice()
 
@@ -158,3 +158,16 @@ def test_a_plan_from_a_busy_card_is_measured_again_once_the_card_is_free(field, 
     field["balanced"].seconds = 0.0
     assert started_at(1.0) == (("balanced", True) if again else ("high", False))
     assert not started_at(1.0)[1]
+
+
+@pytest.mark.parametrize(("free_tries", "most_measurements"), [(1, 1), (3, 4)])
+def test_a_card_that_is_busy_in_bursts_soon_keeps_one_plan(field, monkeypatch, free_tries, most_measurements):
+    """At each start it is free for some tries, and four times as slow by the end of a measurement."""
+
+    def measures_at_a_start():
+        paces = itertools.chain([1.0] * free_tries * any(storage.cache_folder().glob("plans/*")), itertools.repeat(4.0))
+        monkeypatch.setattr(timing, "pace", lambda device: next(paces))
+        selection.forget()
+        return choice()[1]
+
+    assert [measures_at_a_start() for _ in range(6)] == [start < most_measurements for start in range(6)]

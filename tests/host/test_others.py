@@ -1,6 +1,7 @@
 """Whose code is inside the model. Where there is none, the verdict runs stock; ComfyUI's own models have none."""
 
 import functools
+import types
 
 import comfy.ldm.wan.model
 import pytest
@@ -30,6 +31,14 @@ def test_nor_is_a_lora_a_shifted_rope_or_a_packs_own_class_of_layer():
     wan.model.model.diffusion_model.blocks[0].ffn[0].__class__ = PacksLinear
     (model := random_models.with_random_lora(wan.model, 4)).set_model_rope_options(1, 2, 1, 2, 1, 2)
     assert "moved" in verdict_of(wan, model)
+
+
+def test_nor_is_a_library_that_comfyui_imports_from_outside_site_packages(small, monkeypatch):
+    """As SageAttention is, when it has been built in place."""
+    library = {"__name__": "sageattention.core", "__file__": "/home/artist/SageAttention/sageattention/core.py"}
+    sageattn = types.FunctionType(passing.__code__, library)
+    monkeypatch.setattr(comfy.ldm.modules.attention, "sageattn", sageattn, raising=False)
+    assert "moved" in verdict_of(small("sd15"), small("sd15").model)
 
 
 def passing(own):

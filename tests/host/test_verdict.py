@@ -154,14 +154,48 @@ def test_a_kernel_that_is_wrong_in_the_rows_that_are_not_sampled(wan, costs):
     assert torch.equal(sampled.latent, wan.sample(**sizes).latent) and "moved" in sampled.attention["stepped_aside"]
 
 
-def test_a_model_with_other_code_inside_borrows_the_verdict_or_is_not_compared(wan, costs):
-    costs.attention = 20
-    model = with_nodes(with_override(wan.model, lambda attention, *a, **k: attention(*a, **k)), "attention")
-    alone = wan.sample(model, **SIZES)
+def test_a_model_with_a_hook_inside_borrows_the_verdict_or_is_not_compared(wan, costs):
+    def with_a_hook():
+        with wan.model.model.diffusion_model.head.register_forward_hook(lambda *_: None):
+            return wan.sample(with_nodes(wan.model, "attention"), **SIZES)
+
+    costs.attention, alone = 20, with_a_hook()
     assert at_work(alone) == "attention" and costs.calls == 3
-    assert "not compared with stock ComfyUI: an attention override from test_verdict.py is inside" in alone.log
+    assert "not compared with stock ComfyUI: a hook from test_verdict.py is inside" in alone.log
     wan.sample(with_nodes(wan.model, "attention"), **SIZES)
-    assert at_work(wan.sample(model, **SIZES)) == "stock"
+    assert at_work(with_a_hook()) == "stock"
+
+
+@pytest.mark.parametrize(("attention", "kept"), [(20, "stock"), (-20, "attention")])
+def test_code_that_comes_with_the_options_is_left_out_of_the_verdict(wan, costs, attention, kept):
+    costs.attention, seen = attention, []
+    model = with_override(wan.model, lambda attention, *a, **k: seen.append(None) or attention(*a, **k) * 0.5)
+    expected = wan.sample(model, **SIZES)
+    first, second = (wan.sample(with_nodes(model, "attention"), **SIZES) for _ in range(2))
+    assert [at_work(first), at_work(second)] == [kept] * 2 and len(seen) == 3 * 18
+    assert torch.equal(first.latent, second.latent) and first.error_against(expected) < 0.01
+    assert first.attention["verdict"]["stock_ms"] == pytest.approx(100)
+
+
+def test_a_model_that_needs_another_nodes_option_is_not_compared(wan, costs, monkeypatch):
+    network, forward = wan.model.model.diffusion_model, type(wan.model.model.diffusion_model).forward_orig
+    monkeypatch.setattr("sagepatch.nodes.host.others._in_class", lambda _: None)
+
+    def needy(self, x, *args, transformer_options, **kwargs):
+        return transformer_options["theirs"](forward(self, x, *args, transformer_options=transformer_options, **kwargs))
+
+    monkeypatch.setattr(type(network), "forward_orig", needy)
+    (model := wan.model.clone()).model_options["transformer_options"]["theirs"] = lambda x: x * 0.5
+    sampled = wan.sample(with_nodes(model, "attention"), **SIZES)
+    assert at_work(sampled) == "attention" and sampled.error_against(wan.sample(model, **SIZES)) < 0.01
+    assert "without another node's theirs the model raised KeyError" in sampled.log and "stepped" not in sampled.log
+
+
+@pytest.mark.parametrize("lucky_call", [3, 4])
+@pytest.mark.parametrize(("compile_ms", "kept"), [(-5, "compile"), (5, "stock")])
+def test_one_lucky_call_decides_nothing(wan, costs, lucky_call, compile_ms, kept):
+    costs.compile, costs.at_first = compile_ms, [0] * lucky_call + [-30]
+    assert at_work(wan.sample(with_nodes(wan.model, "compile"), **SIZES)) == kept
 
 
 @pytest.mark.parametrize("change", ["seed", "prompt", "size", "checkpoint", "precision", "version", "damage", "pace"])

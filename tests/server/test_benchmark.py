@@ -23,8 +23,8 @@ def bench(tmp_path):
 
 
 def test_a_first_prompt(bench, capsys):
-    ((name, row),) = bench("starts", "--rows", "auto").items()
-    assert name == "auto" and sum(row["attention"]["calls"].values()) == 8
+    ((name, row),) = bench("starts", "--rows", "native").items()
+    assert name == "native" and sum(row["attention"]["calls"].values()) == 8
     assert 0 < row["first_step_seconds"] < row["prompt_seconds"]
     assert row["error"] is None and "needs the row stock" in capsys.readouterr().out
 

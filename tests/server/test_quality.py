@@ -10,7 +10,7 @@ from sagepatch.cli import main
 from sagepatch.cli.demo.model import PROMPTS, decode, encode, psnr
 from sagepatch.cli.demo.painting import paint
 from sagepatch.cli.harness.server import Server, device_flags
-from sagepatch.cli.harness.workflows import attention_node, compile_node, trial_attention_node
+from sagepatch.cli.harness.workflows import attention_node, compile_node, keep_node, trial_attention_node
 
 ANOTHER_PICTURE, THE_SAME_PICTURE = 20, 35  # Decibels.
 STEPS = 20 if torch.cuda.is_available() else 2  # A step takes Triton's interpreter many seconds.
@@ -36,10 +36,8 @@ def test_the_seed_and_the_prompt_both_change_the_picture(server):
 
 
 def test_our_kernel_in_compiled_blocks_paints_stocks_picture(server):
-    stock, zeroed, ours = (
-        paint(server, patches, "cat", 1, STEPS)
-        for patches in ([], [trial_attention_node("zeroed")], [attention_node(backend="triton_int8"), compile_node()])
-    )
+    rows = [], [trial_attention_node("zeroed")], [attention_node(backend="triton_int8"), compile_node(), keep_node()]
+    stock, zeroed, ours = (paint(server, patches, "cat", 1, STEPS) for patches in rows)
     assert ours.attention["calls"] == {"triton_int8": 10 * STEPS}
     assert (ours.compile["compiled_calls"], ours.compile["eager_calls"]) == (5 * STEPS, 0)
     assert psnr(zeroed.latent, stock.latent) < ANOTHER_PICTURE < THE_SAME_PICTURE < psnr(ours.latent, stock.latent)
