@@ -17,6 +17,7 @@ args.cpu, args.use_pytorch_cross_attention = not torch.cuda.is_available(), True
 import comfy.controlnet  # noqa: E402
 import comfy.ops  # noqa: E402
 import comfy.sample  # noqa: E402
+import comfy.utils  # noqa: E402
 from comfy.cldm.cldm import ControlNet  # noqa: E402
 
 from sagepatch.cli.instruments import random_models  # noqa: E402
@@ -73,6 +74,7 @@ class Fixture:
             )  # fmt: skip
         reports = {kind: data for record in records for kind, data in getattr(record, "sagepatch", {}).items()}
         log = "\n".join(record.getMessage() for record in records)
+        result = comfy.utils.pack_latents(result.unbind())[0] if result.is_nested else result
         return Sampled(result, reports.get("attention", {}), reports.get("compile", {}), log)
 
     def assert_matches_stock(self, sampled, tolerance, **options):
