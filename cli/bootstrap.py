@@ -128,6 +128,8 @@ def main(arguments: list[str]) -> int:
     if command == "lint":
         return lint(str(python))
     if command == "test":
+        for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):  # Kept, so that a later run compiles less.
+            os.environ.setdefault(variable, str(python.parents[1] / "compiled" / variable.partition("_")[0].lower()))
         return subprocess.call([str(python), "-m", "pytest", *(rest or SIDE_BY_SIDE)], cwd=PACK)
     return subprocess.call([str(python), str(PACK / "__init__.py"), *arguments])
 

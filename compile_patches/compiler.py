@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import time
-import types
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -96,22 +95,23 @@ class KindInRun:
         if isinstance(arguments, str):
             self._count_uncompiled(arguments)
             return forward(*args, **kwargs)
-        # Older torch guards a bound method by its identity, and would compile for each block and call.
-        function = (forward.__func__, (forward.__self__,)) if type(forward) is types.MethodType else (forward, ())
         begun: list[bool] = []
         outer, started = current.block_call, time.perf_counter()
         current.block_call, self._arguments = self, arguments
         try:
             with hidden:
-                output = self._kind.compiled(begun, *function, *arguments[0], **arguments[1])
+                output = self._kind.compiled(begun, forward, *arguments[0], **arguments[1])
         except torch_private.private("DynamoError") as error:
             self._give_up(failures.cause_and_cure(error, self._host.cache), lasting=True)
             if begun:  # The block may have added to its inputs, so only the supervisor can begin again.
                 raise
-        finally:
+        else:
             if self._is_compiling or self._is_first_call:
-                self._note_call(started)
-            current.block_call, self._arguments = outer, None
+                self._kind.shapes_seen.add(self._shapes())
+        finally:
+            if self._is_compiling:
+                self._count_compile(started)
+            current.block_call, self._arguments, self._is_first_call = outer, None, False
         if self._fallback is None:
             self._host.report.compiled_calls += 1
             return output
@@ -161,14 +161,12 @@ class KindInRun:
         self._host.report.eager_calls += 1
         self._host.report.fallbacks.setdefault(self._kind.name, cause)
 
-    def _note_call(self, started: float) -> None:
-        self._kind.shapes_seen.add(self._shapes())
-        if self._is_compiling:
-            self._host.report.seconds += time.perf_counter() - started
-            self._history.compiles += 1
-            if self._history.compiles > MOST_COMPILES:
-                self._give_up(failures.AT_THE_LIMIT, lasting=True)
-        self._is_first_call = self._is_compiling = False
+    def _count_compile(self, started: float) -> None:
+        self._is_compiling = False
+        self._host.report.seconds += time.perf_counter() - started
+        self._history.compiles += 1
+        if self._history.compiles > MOST_COMPILES:
+            self._give_up(failures.AT_THE_LIMIT, lasting=True)
 
     def _shapes(self) -> tuple[torch.Size, ...]:
         args, kwargs = self._arguments or ((), {})

@@ -20,9 +20,9 @@ class CompileOptions(NamedTuple):
     fullgraph: bool = False
 
 
-def _entry(begun: list[bool], function: Forward, bound: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
+def _entry(begun: list[bool], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     begun.append(True)  # Dynamo does this only once it has compiled the frame, so it tells whether anything has run.
-    return function(*bound, *args, **kwargs)
+    return forward(*args, **kwargs)
 
 
 class BlockKind:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,10 @@ def wrapped_forwards(wrappers: Mapping[nn.Module, Forward]) -> Iterator[None]:
     earlier = [(vars(module), vars(module).get("forward")) for module in wrappers]
     try:
         for module, wrapper in wrappers.items():
-            vars(module)["forward"] = functools.partial(wrapper, module.forward)
+            forward = module.forward
+            if type(forward) is types.MethodType:  # Dynamo would guard it by its identity, which is new each time.
+                forward = functools.partial(forward.__func__, forward.__self__)
+            vars(module)["forward"] = functools.partial(wrapper, forward)
         yield
     finally:
         put_back(earlier)

@@ -33,6 +33,7 @@ from sagepatch.runtime import verdict  # noqa: E402
 
 def pytest_collection_finish():
     gc.freeze()  # Otherwise every full collection walks all of torch and ComfyUI.
+    gc.set_threshold(20_000)  # Tracing makes millions of objects.
 
 
 def pytest_runtest_setup(item):

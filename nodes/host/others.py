@@ -113,7 +113,8 @@ def _in_class(cls: type) -> str | None:
 
 def _names_in(module: str) -> list[Any]:
     """What a file of ComfyUI's holds now, but for what it imports itself: a library can be installed anywhere."""
-    values = vars(sys.modules[module]).values()
+    # Dynamo leaves its graphs there, under names such as __compiled_fn_1.
+    values = (value for name, value in vars(sys.modules[module]).items() if not name.startswith("__"))
     return [
         x for x in values if not inspect.isfunction(x) or _origins(x)[0][0].partition(".")[0] not in _imports(module)
     ]

@@ -179,8 +179,8 @@ class Scope:
 
 def _runs_wrappers(network: torch.nn.Module) -> bool:
     """Some models ignore the wrappers that a step cache adds, and LTX-2 leaves them to its base class."""
-    for owner in (owner for owner in (network, *type(network).__mro__) if "forward" in vars(owner)):
-        names = getattr(getattr(owner.forward, "__code__", None), "co_names", ())
+    for forward in filter(None, (vars(owner).get("forward") for owner in (network, *type(network).__mro__))):
+        names = getattr(getattr(forward, "__code__", None), "co_names", ())
         if "DIFFUSION_MODEL" in names or not {"super", "forward"} <= set(names):
             return "DIFFUSION_MODEL" in names
     return False

@@ -8,6 +8,7 @@ import torch
 
 from sagepatch.attention import attend, plan, recording
 from sagepatch.attention.call import Call
+from sagepatch.runtime.current import current
 from support.host import Fixture, patched
 from support.planted import Planted, slow_down_native
 from support.tensors import DEVICE, bound, error, present_backends, qkv
@@ -24,14 +25,16 @@ def test_each_device_gets_the_kernel_that_is_fastest_on_it(plant, only_native, f
     cards, thread, served = [torch.device("cpu", 0), torch.device("cpu", 1)], threading.local(), set()
     monkeypatch.setattr(comfy.model_management, "get_all_torch_devices", lambda exclude_current: cards)
     monkeypatch.setattr(comfy.model_management, "set_torch_device", lambda device: setattr(thread, "card", device))
-    monkeypatch.setattr(Call, "device", property(lambda call: getattr(thread, "card", cards[0]), lambda *_: None))
+    monkeypatch.setattr(
+        Call, "device", property(lambda call: getattr(thread, "card", cards[0]), lambda *_: None), False
+    )
     monkeypatch.setattr(plan, "describe_device", str)
     slow_down_native(monkeypatch, 0.03)
 
     def fast_on(card):
         def run(out, call, number):
             time.sleep(0 if call.device == card else 0.03)
-            if call.alarm is not None:  # The model's own call, and no measurement.
+            if current.attention.step == 2:  # Nothing is measured any more.
                 served.add((card, call.device))
             return out
 

@@ -11,7 +11,7 @@ from PIL import Image
 from sagepatch.attention.backends import BACKENDS
 from sagepatch.cli.comfyui import PACK
 from sagepatch.cli.errors import CommandError
-from sagepatch.cli.harness.workflows import attention_node, compile_node, sampling_workflow
+from sagepatch.cli.harness.workflows import attention_node, compile_node, keep_node, sampling_workflow
 
 TOO_SHORT = "too short to tell the speeds apart"
 
@@ -109,7 +109,7 @@ def run_with(server, *patches):
 
 def test_kjnodes_auto_is_ours_and_its_disabled_installs_nothing(server):
     stock = run_with(server)
-    assert run_with(server, ("PathchSageAttentionKJ", {"sage_attention": "auto"})).attention["calls"]
+    assert run_with(server, ("PathchSageAttentionKJ", {"sage_attention": "auto"}), keep_node()).attention["calls"]
     disabled = run_with(server, ("PathchSageAttentionKJ", {"sage_attention": "disabled", "allow_compile": False}))
     assert disabled.attention == {} and torch.equal(disabled.latent, stock.latent)
 

@@ -117,7 +117,7 @@ def test_another_compile_node_keeps_its_blocks_and_we_compile_the_rest(wan, grap
 
 
 def test_the_attention_patch_inside_another_nodes_graph_costs_it_no_recompile(wan, graphs):
-    set_torch_compile_wrapper(model := patched(wan.model, "native"), "inductor")
+    set_torch_compile_wrapper(model := patched(wan.model, "native"), lambda graph, _: graphs.append(graph) or graph)
     runs = [wan.sample(model, steps=3) for _ in range(2)]
     assert [run.attention["calls"] for run in runs] == [{"native": 18}] * 2 and len(graphs) == 1
     assert "another compile node" in runs[0].attention["verdict"]["not_compared"]

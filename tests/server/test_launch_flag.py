@@ -7,7 +7,7 @@ import torch
 
 from sagepatch.cli.errors import CommandError
 from sagepatch.cli.harness.server import Server
-from sagepatch.cli.harness.workflows import attention_node, compile_node, sampling_workflow
+from sagepatch.cli.harness.workflows import attention_node, compile_node, keep_node, sampling_workflow
 from support.checkpoints import (
     IN_FP16,
     STOCK_COMPILE,
@@ -64,7 +64,8 @@ def test_every_model_gets_checked_attention_and_a_node_overrides_it(server, name
 @compiles_fp16
 def test_the_overflow_through_compile_model(server, block):
     eager, ours = (
-        server.run(from_file(f"overflow-{block}", [IN_FP16, *patches])) for patches in ([], [compile_node()])
+        server.run(from_file(f"overflow-{block}", [IN_FP16, *patches]))
+        for patches in ([], [compile_node(), keep_node()])
     )
     assert ours.compile["compiled_calls"] == 4 and ours.attention["calls"] == {"triton_int8": 4}
     assert ours.latent.isfinite().all() and ours.error_against(eager) < 0.005
