@@ -93,7 +93,7 @@ def _check_workflows(options: argparse.Namespace) -> None:
 
 def _saved(file: Path, table: str) -> plot.Chart:
     try:
-        return plot.chart_of(json.loads(file.read_text(encoding="utf-8")), table)
+        return plot.chart_of(json.loads(file.read_bytes()), table)
     except OSError as error:
         raise CommandError(f"{file} cannot be read ({error.strerror}). Check the name.") from error
     except (ValueError, LookupError, TypeError, AttributeError) as error:

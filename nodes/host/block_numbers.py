@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -11,10 +12,24 @@ from ...attention.run import NO_BLOCK, current_model_call
 from ...runtime.errors import BadInputError
 from .hook import running
 
+LONGEST_TEXT = 2000
+DASHES = "[\u2010-\u2015\u2212\u301c~]"
+SEPARATORS = r"[,;\u3001()\[\]{}]"
+
 
 def parse_blocks(text: str, block_count: int) -> frozenset[int]:
+    if len(text) > LONGEST_TEXT:
+        raise BadInputError(f'exact_blocks is over {LONGEST_TEXT:,} characters long. Use ranges, such as "0-9".')
+    # NFKC makes full-width digits and signs plain. Characters of no width, such as a BOM, are dropped.
+    plain = "".join(c for c in unicodedata.normalize("NFKC", text) if unicodedata.category(c) != "Cf")
+    plain = " ".join(re.sub(DASHES, "-", plain).split())
+    if negative := re.search(r"(?<![0-9])-[0-9]{1,9}", plain):
+        raise BadInputError(
+            f'exact_blocks has "{negative[0]}", but blocks are counted from 0 to {max(block_count - 1, 0)} here. '
+            'Write the last block by its number, or a range with no space in it, such as "0-1".'
+        )
     numbers: set[int] = set()
-    for item in re.sub(r"\s*-\s*", "-", text).replace(",", " ").replace(";", " ").split():
+    for item in re.sub(SEPARATORS, " ", re.sub(" ?- ?", "-", plain)).split():
         match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", item)
         if not match or int(match[1]) > int(match[2] or match[1]):
             raise BadInputError(

@@ -35,7 +35,7 @@ def test_a_measurement_is_drawn(tmp_path, monkeypatch, only_native):
 
 def test_saved_figures_are_drawn_to_scale_with_their_errors(tmp_path):
     figures = {"device": "a card", "steps": [STEPS]}
-    (tmp_path / "figures.json").write_text(json.dumps(figures))
+    (tmp_path / "figures.json").write_text(json.dumps(figures), "utf-8-sig")  # As Notepad may save it.
     assert main(["bench", "--from-json", str(tmp_path / "figures.json"), "--plot", str(tmp_path / "steps.png")]) == 0
     colours = Image.open(tmp_path / "steps.png").convert("RGB").getcolors(2**24)
     areas = {"#{:02x}{:02x}{:02x}".format(*colour): count for count, colour in colours}

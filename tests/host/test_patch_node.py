@@ -44,16 +44,38 @@ def test_bad_input_is_an_error_at_the_node_and_leaves_the_model(wan, inputs, err
     assert wan.model.model_options == options and not wan.model.wrappers
 
 
-@pytest.mark.parametrize("text", ["0, 1, 38-39", " 0;1; 38 - 39, ", "39 38 1 0", "0-1,38-39,"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0, 1, 38-39",
+        " 0;1; 38 - 39, ",
+        "39 38 1 0",
+        "0-1,38-39,",
+        "0\u20131, 38 \u2014 39",
+        "[0, 1, 38, 39]",
+        "\uff10\uff0c\uff11\u300138\uff5e39",
+        "\ufeff0,\u00a01\r\n38-39\u200b",
+    ],
+)
 def test_block_lists(text):
     assert parse_blocks(text, 40) == {0, 1, 38, 39}
 
 
-@pytest.mark.parametrize("text", ["first", "1.5", "-1", "3-1", "1-", "1-2-3", "0:3", "٣", "1" * 5000])
+@pytest.mark.parametrize("text", ["first", "1.5", "3-1", "1-", "1-2-3", "0:3", "٣", "1" * 500])
 def test_anything_else_is_quoted_back(text):
     with pytest.raises(BadInputError, match='Write it like "0, 1, 38-39"') as raised:
         parse_blocks(text, 40)
     assert f'"{text}"' in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [("0 -1", "from 0 to 39"), ("0, \u22121", "from 0 to 39"), ("1" + " " * 10**6 + "2", "2,000 characters")],
+    ids=["first and last", "minus sign", "huge"],
+)
+def test_a_list_that_counts_from_the_end_or_is_huge(text, said):
+    with pytest.raises(BadInputError, match=said):
+        parse_blocks(text, 40)
 
 
 def test_ranges_of_steps_and_blocks_cost_no_recompile(flux, plant, graphs):
