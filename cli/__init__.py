@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from .comfyui import PACK
+from .comfyui import INSTALLER, PACK
 from .errors import CommandError
-from .shell import typed
+from .shell import own_command, typed
 
 COMMANDS = {
     "demo": "paint a picture with a small trained model in a real ComfyUI, as stock and through both nodes",
@@ -47,10 +47,14 @@ def _run(arguments: list[str]) -> int:
 
 
 def _import_command(name: str) -> ModuleType:
+    if name == "install" and not INSTALLER.exists():
+        raise CommandError(
+            "This copy is the Comfy Registry's, which allows no installer. "
+            f"This prints the commands to run in its place: {own_command('doctor')}"
+        )
     try:
         return importlib.import_module(f"{__name__}.{name}")
     except ModuleNotFoundError as error:
-        raise CommandError(
-            f"This Python has no {error.name}. Use ComfyUI's own Python, or let this set up a private one: "
-            + typed([sys.executable, PACK / "cli" / "bootstrap.py", name])
-        ) from error
+        bootstrap = typed([sys.executable, PACK / "cli" / "bootstrap.py", name])
+        other_cure = f", or let this set up a private one: {bootstrap}" if INSTALLER.exists() else "."
+        raise CommandError(f"This Python has no {error.name}. Use ComfyUI's own Python{other_cure}") from error

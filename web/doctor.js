@@ -2,7 +2,7 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { element } from "./elements.js";
+import { element, prose } from "./elements.js";
 
 let panel;
 
@@ -30,8 +30,7 @@ function newPanel() {
     findings.replaceChildren(element("p", "sagepatch-muted", "Trying each kernel. The first time takes a minute or two."));
     try {
       const report = await (await api.fetchApi("/sagepatch/doctor")).json();
-      const problemsFirst = (a, b) => (b.level === "problem") - (a.level === "problem");
-      findings.replaceChildren(...report.findings.sort(problemsFirst).map(card));
+      findings.replaceChildren(...laidOut(report.findings));
       copy.onclick = () => copyText(report.text);
       copy.disabled = false;
     } catch (error) {
@@ -47,11 +46,32 @@ function newPanel() {
   return element("section", "sagepatch-doctor", header, findings);
 }
 
+/** The conclusion, what needs doing, and then the rest, folded. */
+function laidOut(findings) {
+  const problems = findings.filter(({ level }) => level === "problem");
+  const advice = findings.filter(({ level, cure }) => level === "info" && cure);
+  const unused = findings.filter(({ level, cure }) => level === "info" && !cure);
+  const fine = findings.filter(({ level }) => level === "ok");
+  const flag = findings.find(({ title }) => title === "--use-sage-attention");
+  const conclusion = problems.length
+    ? `${problems.length} ${problems.length === 1 ? "problem" : "problems"} found. What to do is below.`
+    : "No problem found. SagePatch is ready.";
+  const fold = (label, group) =>
+    group.length ? [element("details", "", element("summary", "", `${label} (${group.length})`), ...group.map(card))] : [];
+  return [
+    element("p", "sagepatch-main", conclusion),
+    ...(flag?.level === "ok" ? [element("p", "", element("code", "", flag.title), ` ${flag.detail}.`)] : []),
+    ...[...problems, ...advice].map(card),
+    ...fold("Fine", fine),
+    ...fold("Not used here, or only for your information", unused),
+  ];
+}
+
 function card({ level, title, detail, cure }) {
   const made = element("article", "", element("h3", "", element("span", "sagepatch-level", level), title));
   made.dataset.level = level;
-  if (detail) made.append(element("p", "sagepatch-muted", detail));
-  if (cure) made.append(element("p", "", cure));
+  if (detail) made.append(element("p", "sagepatch-muted", ...prose(detail)));
+  if (cure) made.append(element("p", "", ...prose(cure)));
   return made;
 }
 

@@ -7,6 +7,18 @@ export function element(tag, className = "", ...children) {
   return made;
 }
 
+const QUOTED_NAME = /`([\w .+=/-]+)`/; // As the log marks a name. A command's own backticks are escaped, and stay.
+
+/** The pieces of a text, with each name as code. */
+export function prose(text) {
+  return text.split(QUOTED_NAME).map((piece, place) => (place % 2 ? element("code", "", piece) : piece));
+}
+
+/** For where the editor takes only a string. */
+export function plain(text) {
+  return text.split(QUOTED_NAME).reduce((joined, piece, place) => joined + (place % 2 ? `“${piece}”` : piece));
+}
+
 export function sentence(text) {
   return text.charAt(0).toUpperCase() + text.slice(1);
 }

@@ -1,6 +1,6 @@
 // The box of text at the foot of a node. It is never saved with the workflow, nor sent with the prompt.
 
-import { element } from "./elements.js";
+import { element, prose } from "./elements.js";
 import { linesFor } from "./wording.js";
 
 export const KINDS = { SagePatchAttention: "attention", SagePatchCompile: "compile", SagePatchCompare: "compare" };
@@ -65,5 +65,5 @@ export function setNotice(node, notice) {
 export function redraw(node) {
   const { content, status, notice } = boxes.get(node);
   const lines = notice() ? [["warning", notice()]] : linesFor(KINDS[node.comfyClass], status);
-  content.replaceChildren(...lines.map(([tone, text]) => element("div", `sagepatch-${tone}`, text)));
+  content.replaceChildren(...lines.map(([tone, text]) => element("div", `sagepatch-${tone}`, ...prose(text))));
 }

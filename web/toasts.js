@@ -1,7 +1,7 @@
 // One toast for each trouble, however many runs meet it.
 
 import { app } from "../../scripts/app.js";
-import { sentence } from "./elements.js";
+import { plain, sentence } from "./elements.js";
 import { added } from "./totals.js";
 
 const warned = new Set();
@@ -9,7 +9,7 @@ const troubles = new Map(); // What each attention node met in its last run.
 
 /** It stays until it is closed, since people leave the screen during a long run. */
 function toast(summary, detail) {
-  app.extensionManager.toast.add({ severity: "warn", summary, detail });
+  app.extensionManager.toast.add({ severity: "warn", summary, detail: plain(detail) });
 }
 
 export function toastWarning(text) {

@@ -8,8 +8,9 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from ..comfyui import PACK, is_comfyui
 from ..machine import survey
@@ -19,22 +20,25 @@ from .folders import cache_findings, compiler_caches, copy_findings
 from .kernels import gpu_finding, kernel_findings, torch_finding
 from .launch import launch_findings, running_comfyui
 from .redaction import redacted
+from .server import server_findings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, with the text and the findings")
+    parser.add_argument("--server-facts", type=json.loads, help=argparse.SUPPRESS)
 
 
 def run(options: argparse.Namespace) -> int:
     if sys.stderr.isatty():
         print("Trying each kernel; the first time takes a minute or two ...", file=sys.stderr, flush=True)
-    findings = [found._replace(detail=redacted(found.detail), cure=redacted(found.cure)) for found in examine()]
+    examined = examine(options.server_facts)
+    findings = [found._replace(detail=redacted(found.detail), cure=redacted(found.cure)) for found in examined]
     text = as_text(findings)
     print(json.dumps({"text": text, "findings": [found._asdict() for found in findings]}) if options.json else text)
     return 0
 
 
-def examine() -> Iterator[Finding]:
+def examine(server_facts: Mapping[str, Any] | None) -> Iterator[Finding]:
     running = running_comfyui()
     basics = probe(["torch", "pack"])
     machine = survey(basics["torch"])
@@ -63,6 +67,8 @@ def examine() -> Iterator[Finding]:
         else:
             yield Finding("problem", "Loading SagePatch", pack.reason, "Update ComfyUI, and install SagePatch again.")
     yield from launch_findings(running)
+    if server_facts:
+        yield from server_findings(server_facts, running)
 
 
 def _own_version() -> str:

@@ -1,19 +1,19 @@
 """Findings about what runs: torch, Triton, Inductor and each backend, with the command that cures each."""
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 
-from ..comfyui import PACK
-from ..install.plan import TRITONS, Plan, make_plan
 from ..machine import Machine, numbers
+from ..packages.plan import TRITONS, Plan, make_plan
 from ..probing import Answer, probe
-from ..shell import own_command, package_command
+from ..shell import package_command
 from .findings import Finding
 from .folders import removal
+from .installing import install_cure, reinstall_commands, without
 
 Caches = Mapping[str, Path]  # By the variable that moves each.
 CUDA_INDEX = "https://download.pytorch.org/whl/cu130"
@@ -24,6 +24,8 @@ CXX_COMMANDS = {
     "darwin": "xcode-select --install",
     "linux": "sudo apt install g++",
 }
+# As SageAttention and CUDA say it.
+NO_KERNEL = re.compile(r"SM\d+ kernel is not available|no kernel image is available|Unsupported CUDA architecture")
 # By the start of a backend's name; the first match counts.
 DISTRIBUTIONS = {
     "sage3": ("sageattn3",),
@@ -48,6 +50,10 @@ def torch_finding(machine: Machine, answer: Answer) -> Finding:
         return Finding("problem", "torch", f"{detail}; SagePatch needs 2.7 or newer", _reinstall_torch(machine))
     if machine.generation >= 100 and numbers(machine.cuda) < (12, 8):
         return Finding("problem", "torch", f"{detail}; this GPU needs CUDA 12.8 or newer", _reinstall_torch(machine))
+    if machine.generation >= 75 and numbers(machine.cuda) < (13,):
+        detail += "; below CUDA 13 ComfyUI turns Comfy Kitchen's kernels off, which slows int8 and fp8 checkpoints most"
+        cure = f"Update the NVIDIA driver to 580 or newer. {_reinstall_torch(machine)}"
+        return Finding("problem", "torch", detail, cure)
     return Finding("ok", "torch", detail)
 
 
@@ -77,19 +83,14 @@ def kernel_findings(
     yield _inductor(machine, answers["inductor"], triton, caches)
     findings = {name: _backend(machine, plan, name, answers[name], triton, caches) for name in backends}
     for name, finding in findings.items():
-        # One broken library fails all its backends alike, and is one problem.
-        alike = [other for other in backends if findings[other] == finding] if finding.level == "problem" else [name]
+        # One library's backends fare alike, and are one finding.
+        alike = [other for other in backends if findings[other] == finding]
         if name == alike[0]:
             yield finding._replace(title=f"Backend {', '.join(alike)}")
 
 
 def _detail(answer: Answer) -> str:
     return "\n".join(filter(None, (answer.reason, answer.facts.get("output"))))
-
-
-def _run_installer(machine: Machine) -> str:
-    click = f"double-click {PACK / 'install.bat'}, or " if machine.system == "win32" else ""
-    return f"Close ComfyUI, then {click}run:\n{own_command('install')}"
 
 
 def _cache_cure(name: str, caches: Caches) -> str:
@@ -105,7 +106,7 @@ def _triton(machine: Machine, plan: Plan, answer: Answer, caches: Caches) -> Fin
     if answer.state == "works":
         if wanted and wanted.version:
             detail = f"{answer.reason}, but this torch needs {wanted}"
-            return Finding("problem", "Triton", detail, _run_installer(machine))
+            return Finding("problem", "Triton", detail, install_cure(machine))
         return Finding("ok", "Triton", answer.reason)
     if answer.state in ("unsuited", "untried") or (plan.refusal and answer.state == "absent"):
         return Finding("info", "Triton", answer.reason, plan.refusal if answer.state == "absent" else "")
@@ -115,7 +116,7 @@ def _triton(machine: Machine, plan: Plan, answer: Answer, caches: Caches) -> Fin
 def _triton_cure(machine: Machine, plan: Plan, answer: Answer, mismatched: bool, caches: Caches) -> str:
     windows, detail = machine.system == "win32", _detail(answer)
     if mismatched or plan.headers:
-        return _run_installer(machine)
+        return install_cure(machine)
     if answer.state == "broken" and (cure := _cache_cure("triton", caches)):
         return cure
     if not windows and (not machine.has_headers or "C compiler" in detail):
@@ -132,8 +133,7 @@ def _triton_cure(machine: Machine, plan: Plan, answer: Answer, mismatched: bool,
     present = [name for name in TRITONS if name in machine.packages]
     if plan.refusal:
         return "\n".join([plan.refusal, *[package_command("uninstall", *present)] * bool(present)])
-    removing = [package_command("uninstall", *present)] * bool(present)
-    return "\n".join(["Close ComfyUI and install it again:", *removing, own_command("install")])
+    return f"Close ComfyUI and install it again:\n{reinstall_commands(machine, *present)}"
 
 
 def _inductor(machine: Machine, answer: Answer, triton: Finding, caches: Caches) -> Finding:
@@ -152,6 +152,10 @@ def _inductor(machine: Machine, answer: Answer, triton: Finding, caches: Caches)
 
 
 def _backend(machine: Machine, plan: Plan, name: str, answer: Answer, triton: Finding, caches: Caches) -> Finding:
+    offered = next((package for package in plan.packages if package.backend == name), None)
+    if answer.state == "works" and offered and "sageattention" in offered.replaces:
+        detail = f"it runs, but version {machine.packages[offered.name]} is not the best build for this machine"
+        return Finding("problem", "", detail, install_cure(machine))
     if answer.state == "works":
         return Finding("ok", "", answer.reason)
     if answer.state in ("unsuited", "untried"):
@@ -159,12 +163,14 @@ def _backend(machine: Machine, plan: Plan, name: str, answer: Answer, triton: Fi
     if name.startswith("triton") and triton.level != "ok":
         return Finding("info", "", "it needs a working Triton")
     if answer.state == "absent":
-        offered = any(package.backend == name for package in plan.packages)
-        return Finding("info", "", answer.reason, _run_installer(machine) if offered else "")
+        return Finding("info", "", answer.reason, install_cure(machine) if offered else "")
     if "crashes" in answer.facts:
         command = removal(Path(answer.facts["crashes"]))
         return Finding("problem", "", answer.reason, f"To give every such backend another try:\n{command}")
-    return Finding("problem", "", _detail(answer), _backend_cure(machine, name, triton, caches))
+    detail = _detail(answer)
+    if NO_KERNEL.search(detail):
+        detail = f"this build has no kernel for this GPU (sm{machine.generation})"
+    return Finding("problem", "", detail, _backend_cure(machine, name, triton, caches))
 
 
 def _backend_cure(machine: Machine, name: str, triton: Finding, caches: Caches) -> str:
@@ -179,9 +185,6 @@ def _backend_cure(machine: Machine, name: str, triton: Finding, caches: Caches) 
     if "sageattention" in known and triton.level == "problem":
         return f"It needs Triton, so cure that first. {triton.cure}"
     present = [distribution for distribution in known if distribution in machine.packages] or known[:1]
-    without = {key: version for key, version in machine.packages.items() if key not in present}
-    replacements = make_plan(replace(machine, packages=without)).packages
-    commands = [package_command("uninstall", *present)]
-    if any(package.name in known for package in replacements):
-        return "\n".join(["Close ComfyUI and replace it with a build that fits:", *commands, own_command("install")])
-    return "\n".join(["Remove it; SagePatch works without it:", *commands])
+    if any(package.name in known for package in make_plan(without(machine, *present)).packages):
+        return f"Close ComfyUI and replace it with a build that fits:\n{reinstall_commands(machine, *present)}"
+    return f"Remove it; SagePatch works without it:\n{package_command('uninstall', *present)}"

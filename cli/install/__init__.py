@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from ..errors import CommandError
 from ..machine import Machine, survey
+from ..packages.plan import Plan, make_plan
 from ..probing import probe
 from ..shell import own_command
-from .plan import Plan, make_plan
 from .steps import OptionalPackageError, carry_out, changing, run_kernels, site_folder
 from .transaction import has_leftovers, is_half_done
 

@@ -13,9 +13,9 @@ from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
 from ..errors import CommandError
+from ..packages.catalogue import Download
+from ..packages.plan import Package
 from ..shell import last_lines, package_tool, starting
-from .catalogue import Download
-from .plan import Package
 
 SILENT_SECONDS = 60
 # Scripts (Triton's profiler, which nothing here needs), and bytecode, whose folder all packages share.

@@ -11,10 +11,10 @@ from pathlib import Path, PurePosixPath
 
 from ..errors import CommandError
 from ..machine import has_headers, header_folders
+from ..packages.plan import Package, Plan
 from ..probing import probe
 from ..shell import own_command
 from .fetching import stage_headers, stage_package
-from .plan import Package, Plan
 from .transaction import Transaction, transaction
 
 OWN_KERNEL = "triton_int8"

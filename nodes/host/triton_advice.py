@@ -13,6 +13,7 @@ from ...runtime.errors import BackendUnavailableError
 from .editor import notices
 
 PACK = Path(__file__).resolve().parents[2]
+INSTALLER = PACK / "install.bat"  # The Registry's archive has none.
 OWN_KERNEL = "triton_int8"
 
 
@@ -27,8 +28,10 @@ def advise_on_triton(request: Request, device: torch.device, dtype: torch.dtype)
         if not backend.problems(device) and earlier_crash(backend, device):  # The report names the cure for that.
             return
         command = f'run "{sys.executable}" "{PACK / "__init__.py"}" install'
-        cure = f"double-click {PACK / 'install.bat'}" if sys.platform == "win32" else command
+        cure = "close ComfyUI and " + (f"double-click {INSTALLER}" if sys.platform == "win32" else command)
+        if not INSTALLER.exists():
+            cure = "open the SagePatch tab in the sidebar, which has the commands"
         notices.say_once(
             "Triton is missing or cannot compile, so `auto` is left with slower backends such as `kitchen` and "
-            f"`native`. For the faster ones, close ComfyUI and {cure}"
+            f"`native`. For the faster ones, {cure}"
         )

@@ -16,7 +16,7 @@ server, headers_hash, sage_hash, *arguments = sys.argv[1:]
 machine = load("cli.machine")
 machine.header_folders = lambda: {name: Path(sys.prefix, name) for name in ("include", "libs")}
 
-catalogue, install = load("cli.install.catalogue"), load("cli.install")
+catalogue, install = load("cli.packages.catalogue"), load("cli.install")
 version, sage = catalogue.SAGE[13]
 catalogue.SAGE[13] = version, catalogue.Download(f"{server}/sageattention-{version}-py3-none-any.whl", sage_hash)
 catalogue.HEADERS[sys.version_info[:2]] = catalogue.Download(f"{server}/headers.zip", headers_hash)

@@ -11,9 +11,10 @@ from install.scratch import PACK, Environment, run, succeed
 
 from sagepatch.attention.backends import BACKENDS
 from sagepatch.cli import main, probing
-from sagepatch.cli.doctor import folders, kernels
+from sagepatch.cli.doctor import folders, installing, kernels
 from sagepatch.cli.doctor.launch import Running, launch_findings
 from sagepatch.cli.doctor.redaction import redacted
+from sagepatch.cli.doctor.server import server_findings
 from sagepatch.cli.machine import Machine
 from sagepatch.cli.probing import Answer, probe
 from sagepatch.cli.shell import own_command, typed
@@ -139,6 +140,16 @@ def test_a_missing_or_mismatched_triton_is_one_problem_that_leads_to_the_install
     assert str(PACK / "install.bat") in problem.cure and problem.cure.endswith(own_command("install"))
 
 
+def test_a_copy_without_the_installer_gives_pips_commands(monkeypatch, tmp_path):
+    monkeypatch.setattr(installing, "INSTALLER", tmp_path / "install.bat")
+    machine = replace(WINDOWS, packages={"triton": "3.2.0"}, has_headers=False)
+    [problem] = problems(machine, triton=Answer("broken", "ImportError"))
+    _, removing, triton, sage, headers = problem.cure.splitlines()
+    assert "install.bat" not in problem.cure and removing.endswith("uninstall --yes triton")
+    assert triton.endswith('install --no-deps "triton-windows==3.8.0.post29"')
+    assert "cu130" in sage and "whl#sha256=1635283f" in redacted(sage) and "python_3.13.2_include_libs.zip" in headers
+
+
 def test_on_turing_a_missing_triton_is_no_problem():
     assert not problems(replace(WINDOWS, generation=75), triton=ABSENT, inductor=Answer("broken", "TritonMissing"))
 
@@ -164,6 +175,32 @@ def test_a_sage_for_another_torch_is_one_problem_and_is_replaced():
     [problem] = problems(machine, sage=broken, sage_fp8_cuda=broken)
     assert problem.title == "Backend sage, sage_fp8_cuda"
     assert problem.cure.endswith(f"uninstall --yes sageattention\n{own_command('install')}")
+
+
+@pytest.mark.parametrize(
+    ("version", "answer", "cause"),
+    [
+        ("1.0.6", WORKS, "version 1.0.6 is not the best build"),
+        ("2.2.0", Answer("broken", "AssertionError: SM89 kernel is not available."), "no kernel for this GPU (sm89)"),
+    ],
+)
+def test_a_sage_that_does_not_fit_the_card(version, answer, cause):
+    [problem] = problems(replace(READY, packages={**READY.packages, "sageattention": version}), sage=answer)
+    assert cause in problem.detail and problem.cure.endswith(own_command("install"))
+
+
+@pytest.mark.parametrize(("cuda", "generation", "slow"), [("12.8", 86, True), ("13.0", 86, False), ("12.6", 61, False)])
+def test_a_torch_that_turns_kitchens_kernels_off(cuda, generation, slow):
+    finding = kernels.torch_finding(replace(WINDOWS, cuda=cuda, generation=generation), WORKS)
+    assert (finding.level == "problem" and "Kitchen" in finding.detail and "cu130" in finding.cure) == slow
+
+
+def test_a_model_that_is_paged_and_a_flag_that_did_not_take_effect():
+    facts = {"flag_in_effect": False, "models": [["WAN22", 14 * 2**30, 9 * 2**30], ["SDXL", 5 * 2**30, 9 * 2**30]]}
+    flag, paged, fitting = server_findings(facts, Running(PACK, ("--use-sage-attention",), PACK))
+    assert "left to ComfyUI" in flag.detail and "custom_nodes" in flag.cure
+    assert paged.title == "Model WAN22 is paged" and "14.0 GiB" in paged.detail and "int8" in paged.cure
+    assert (fitting.level, fitting.cure) == ("ok", "")
 
 
 @pytest.mark.parametrize("driver", [True, False])

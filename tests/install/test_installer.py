@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from install.scratch import AS_A_USER, Environment, beside_this_python, packaging_tool, run, variables
 
-from sagepatch.cli.install import catalogue
+from sagepatch.cli.packages import catalogue
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scratch environments are laid out for Linux")
 TRITON, SAGE = catalogue.TRITON_WINDOWS[2, 14], catalogue.SAGE[13][0]

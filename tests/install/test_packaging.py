@@ -21,7 +21,13 @@ from sagepatch.cli.harness.workflows import attention_node, sampling_workflow
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scratch environments are laid out for Linux")
 PROJECT = tomlkit.parse((PACK / "pyproject.toml").read_text(encoding="utf-8")).unwrap()
 FOR_DEVELOPERS = ("tests/", ".")
-OUTSIDE_THE_ARCHIVE = ("cli/demo/tiny-wan.safetensors", "cli/demo/train.py")
+OUTSIDE_THE_ARCHIVE = (
+    "cli/demo/tiny-wan.safetensors",
+    "cli/demo/train.py",
+    "cli/bootstrap.py",
+    "cli/install/",
+    "install.bat",
+)
 OUTSIDE_THE_WHEEL = ("docs/", "README.md", "LICENSE", "pyproject.toml", "requirements.txt")
 OFFLINE = ["--no-index", "--no-build-isolation", "--no-cache-dir"]
 
@@ -155,10 +161,11 @@ def test_the_packed_archive_samples_without_triton_and_its_doctor_sees_the_flags
         assert files == {
             name for name in tracked(repository) if not name.startswith(FOR_DEVELOPERS + OUTSIDE_THE_ARCHIVE)
         }
-        assert b"\r\n" in archive.read("install.bat")
         archive.extractall(pack)
     status, output = run(sys.executable, pack / "__init__.py", "demo", cwd=tmp_path)
     assert status == 1 and "from a git clone" in output and "Traceback" not in output
+    status, output = run(sys.executable, pack / "__init__.py", "install", cwd=tmp_path)
+    assert status == 1 and output.rstrip().endswith(" doctor") and "Traceback" not in output
     plain = Environment(tmp_path / "python", hidden=["triton*", "kernels*", "diffusers*"])
     flags = [*device_flags(), "--fast", "fp16_accumulation", "--disable-metadata"]
     with pytest.MonkeyPatch.context() as patch:
@@ -173,6 +180,6 @@ def test_the_packed_archive_samples_without_triton_and_its_doctor_sees_the_flags
     served = patched.attention["shapes"]
     assert served and all(entry["kernel"].startswith("native") and entry["calls"] for entry in served)
     assert patched.error_against(stock) < 0.01
-    assert f'"{pack / "__init__.py"}" install' in patched.log
+    assert "open the SagePatch tab" in patched.log
     flags = next(finding["detail"] for finding in report["findings"] if finding["title"] == "Launch flags")
     assert "--fast: fp16 accumulation is on" in flags and "--disable-metadata" not in flags

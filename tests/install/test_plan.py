@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from sagepatch.cli.install.plan import make_plan
 from sagepatch.cli.machine import Machine
+from sagepatch.cli.packages.plan import make_plan
 
 TRITON_BY_TORCH = {
     "2.7.1": "3.3", "2.8.0": "3.4", "2.9.1": "3.5", "2.10.0": "3.6",

@@ -9,9 +9,9 @@ import pytest
 from install.scratch import contents
 
 from sagepatch.cli.errors import CommandError
-from sagepatch.cli.install.catalogue import Download
 from sagepatch.cli.install.fetching import stage_headers
 from sagepatch.cli.install.transaction import FOLDER_NAME, Transaction, transaction
+from sagepatch.cli.packages.catalogue import Download
 
 
 class Killed(BaseException):

@@ -14,6 +14,7 @@ from aiohttp import web
 
 from ....attention.backends import BACKENDS
 from ....compile_patches.cache import INDUCTOR_VARIABLE, TRITON_VARIABLE, set_by_user
+from ..flag import early_start
 
 PACK = Path(__file__).resolve().parents[3]
 DOCTOR_SECONDS = 600
@@ -50,7 +51,7 @@ def _examine() -> dict[str, Any]:
     for name in (INDUCTOR_VARIABLE, TRITON_VARIABLE):
         if not set_by_user(name):
             environment.pop(name, None)
-    command = [*python, str(PACK / "__init__.py"), "doctor", "--json"]
+    command = [*python, str(PACK / "__init__.py"), "doctor", "--json", "--server-facts", json.dumps(_facts())]
     try:
         ended = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=DOCTOR_SECONDS
@@ -61,6 +62,17 @@ def _examine() -> dict[str, Any]:
         return json.loads(ended.stdout)  # Its exit status only says whether it found a problem.
     except ValueError:
         return _failure(f"It ended with status {ended.returncode}.")
+
+
+def _facts() -> dict[str, Any]:
+    """Each loaded diffusion model has its class's name, the bytes of its weights, and the room that the card has."""
+    management = comfy.model_management
+    models = [
+        (type(model.model).__name__, model.model_size(), management.maximum_vram_for_weights(model.load_device))
+        for model in management.loaded_models()
+        if model is not None and hasattr(model.model, "diffusion_model") and model.load_device.type != "cpu"
+    ]
+    return {"flag_in_effect": early_start.in_effect, "models": models}
 
 
 def _failure(detail: str) -> dict[str, Any]:

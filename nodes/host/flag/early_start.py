@@ -11,7 +11,8 @@ from types import ModuleType
 from comfy.cli_args import args
 
 SETTING = "SAGEPATCH_LAUNCH_FLAG"
-claimed = False
+claimed = False  # From before ComfyUI imports torch until the pack loads.
+in_effect = False  # From then on.
 
 
 def claim_flag() -> None:

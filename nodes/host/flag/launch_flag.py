@@ -44,6 +44,7 @@ def take_over() -> None:
         notices.say_once(f"{reason}, so --use-sage-attention uses SagePatch's own kernels where they run.")
     _patch_every_run(AttentionSettings(_request()))
     _reach_calls_without_options()
+    early_start.in_effect = True
 
 
 def _request() -> Request:
