@@ -48,6 +48,8 @@ def run(options: argparse.Namespace) -> int:
         raise CommandError("A step's time needs --steps of 2 or more and --rounds of 1 or more.")
     if options.seeds < 1:
         raise CommandError("A PSNR needs --seeds of 1 or more.")
+    if options.table == "quality" and (options.models or options.vram):
+        raise CommandError("The quality table has its own small model. Leave out --models and --vram.")
     _check_workflows(options)
     if options.cold and options.table != "starts":
         raise CommandError("Only the starts table has a cold row. Add --table starts, or leave out --cold.")

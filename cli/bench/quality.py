@@ -19,6 +19,7 @@ from .tables import table
 
 # Our least exact kernel that each precision admits. They are named, as on so small a model `auto` keeps torch's own.
 KERNELS = {"exact": "native", "high": "triton_int8", "balanced": "triton_fp8", "fast": "triton_fp8"}
+EQUAL = 100.0  # Decibels for equal pictures, as JSON has no infinity.
 OTHER_ROWS = ("auto+compile", "host-sage", "host-kitchen", "attention-zeroed")
 
 
@@ -52,7 +53,7 @@ def _figures(outcomes: list[Outcome], stock: list[Outcome]) -> dict[str, Any]:
     for outcome in outcomes:
         calls.update(outcome.attention.get("calls", {}))
     blocks = {key: sum(each.compile.get(key, 0) for each in outcomes) for key in ("compiled_calls", "eager_calls")}
-    decibels = [psnr(ours.latent, reference.latent) for ours, reference in zip(outcomes, stock, strict=True)]
+    decibels = [min(psnr(ours.latent, its.latent), EQUAL) for ours, its in zip(outcomes, stock, strict=True)]
     return {"psnr": decibels, "attention": {"calls": dict(calls)}, "compile": blocks}
 
 

@@ -9,6 +9,7 @@ from ..errors import CommandError
 from ..harness.workflows import Node, attention_node, compile_node, trial_attention_node
 
 HOSTS_COMPILE: Node = "TorchCompileModel", {"backend": "inductor"}
+NEWER_HOSTS = ("host-kitchen", "host-sol")  # Not every ComfyUI has them, nor every model enough tokens.
 Rows = dict[str, list[Node]]
 
 
@@ -42,4 +43,5 @@ def chosen_rows(names: Sequence[str] | None, device: torch.device, default: Sequ
     rows = available_rows(device)
     if unknown := [name for name in names or () if name not in rows]:
         raise CommandError(f"This machine has no row {unknown[0]!r}. Use any of: {', '.join(rows)}.")
-    return {name: rows[name] for name in ("stock", *(names or default or rows)) if name in rows}
+    usual = [name for name in rows if name not in NEWER_HOSTS]
+    return {name: rows[name] for name in ("stock", *(names or default or usual)) if name in rows}

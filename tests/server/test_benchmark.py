@@ -57,6 +57,7 @@ def test_a_workflow_has_its_templates_sampler_and_its_share_of_the_blocks(bench,
         ("--table workflows --vram full", "Leave out --vram"),
         ("--table workflows --models small-sd", "Use any of: z-image-int8"),
         ("--table quality --seeds 0", "1 or more"),
+        ("--table quality --models flux", "Leave out --models"),
         ("--table quality --plot", "Leave out --plot"),
     ],
 )
