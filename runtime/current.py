@@ -12,7 +12,8 @@ Context = Callable[[], contextlib.AbstractContextManager[object]]
 class Current(threading.local):
     def __init__(self) -> None:
         self.attention: Any = None  # The run that attention calls belong to.
-        self.override: Any = None  # The attention override for calls that the host passes no options.
+        self.replaces_default = False  # Ours serves the calls of the host's default attention.
+        self.takes_over = False  # And those for which a dense kernel of the host's was chosen.
         self.traced_block = NO_BLOCK  # The block's number, while a whole model is traced.
         self.block_call: Any = None  # The compiled block that is running.
         self.hidden_layers: Any = ()  # The forwards of its layers that are hidden from the compiler.

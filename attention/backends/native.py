@@ -7,7 +7,6 @@ process, which is unsafe with one thread per GPU, and only these ops return the 
 import torch
 from torch import Tensor
 from torch.backends import cuda
-from torch.nn import functional
 
 from ..call import Call, Result, with_causal_triangle
 from ..kernels.reference import reference_attention
@@ -94,7 +93,8 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
         mask = mask.expand(*mask.shape[:3], call.keys).clone(memory_format=torch.contiguous_format)
     if call.group > 1:  # Otherwise SDPA may turn to the kernel that holds every score in memory.
         k, v = (x.repeat_interleave(call.group, dim=1) for x in (k, v))
-    out = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
+    # The op, since some node packs replace the function of that name with SageAttention for the whole process.
+    out = torch.ops.aten.scaled_dot_product_attention.default(q, k, v, mask, is_causal=causal, scale=scale)
     if mask is not None and mask.dtype == torch.bool and q.is_cuda:
         out.masked_fill_(_sees_no_key(mask), 0)
     return out

@@ -15,7 +15,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from ...attention.request import Request
 from ...nodes.host.attention_part import AttentionSettings
-from ...nodes.host.hook import OVERRIDE
+from ...nodes.host.chosen_attention import OVERRIDE
 from ...nodes.host.scope import patched
 from ..demo import model as demo_model
 from . import random_models

@@ -1,6 +1,7 @@
 """What Sage Attention Patch adds to a model's calls."""
 
 import contextlib
+import inspect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,19 +9,20 @@ from typing import Any
 
 import torch
 from comfy.model_patcher import ModelPatcher
+from torch.nn import functional
 
 from ...attention import plan, selection
 from ...attention.precision import Precision
 from ...attention.request import Request
 from ...attention.run import Run
 from ...compile_patches.blocks import find_blocks
-from ...runtime.current import NO_BLOCK, with_current
 from ...runtime.errors import BadInputError
 from ...runtime.forwards import wrapped_forwards
 from ...runtime.supervisor import LEAST_TOLERANCE, Part
 from .block_numbers import numbering, parse_blocks
-from .hook import OVERRIDE, WITHOUT_OTHERS, Override
-from .model_call import HostCall, Options
+from .chosen_attention import BACKEND_NODE, checkpoints_kernels, choosers, taken_over
+from .default_attention import DefaultAttention
+from .model_call import HostCall
 from .others import Others
 from .triton_advice import advise_on_triton
 
@@ -34,6 +36,7 @@ class AttentionSettings:
     end_percent: float = 1.0
     exact_blocks: frozenset[int] = frozenset()
     checks: bool = True  # Off only to measure what checking costs.
+    by_flag: bool = False  # A node is a choice of the user's for this model, and the launch flag is not.
 
 
 def checked_settings(
@@ -50,40 +53,35 @@ def checked_settings(
     return AttentionSettings(request, start_percent, end_percent, blocks)
 
 
-@contextlib.contextmanager
-def overridden(options: Options) -> Iterator[None]:
-    """There is one slot. An override that another node has put there keeps its calls, and gets our kernel to use."""
-    earlier = options.get(OVERRIDE)
-    options[OVERRIDE] = WITHOUT_OTHERS if earlier is None else Override(earlier)
-    try:
-        with with_current(override=WITHOUT_OTHERS, traced_block=NO_BLOCK):
-            yield
-    finally:
-        del options[OVERRIDE]
-        options.update({} if earlier is None else {OVERRIDE: earlier})
-
-
 class AttentionPart(Part):
     name = "attention"
 
     def __init__(self, settings: AttentionSettings, call: HostCall) -> None:
         request, self._network = settings.request, call.model.diffusion_model
-        self._settings, self.required = settings, request.backend != "auto"
+        self._settings, self.by_flag = settings, settings.by_flag
+        self._instead_of = taken_over(call.options)
+        self.taken_from = [f"{BACKEND_NODE}'s {self._instead_of}"] if self._instead_of else []
+        self.chosen_by = dict.fromkeys(choosers(self._network, call.options))  # Who else has attention in the model.
+        stock_may_be_inexact = bool(self._instead_of) or not inspect.isbuiltin(functional.scaled_dot_product_attention)
+        self.required = request.backend != "auto" or (request.precision == "exact" and stock_may_be_inexact)
         bound = Precision[request.precision].bound(torch.bfloat16)
         self.tolerance = max(LEAST_TOLERANCE, TOLERANCE_IN_BOUNDS * bound)
         self._schedule = Schedule(settings, call)
-        self.met_override = OVERRIDE in call.options
         self.run, self._trial_run = Run(settings.checks, in_model=True), Run(settings.checks, in_model=True)
         self._trial_steps = itertools.count()
 
     def prepare(self, _: Others) -> None:
+        self._default = DefaultAttention(takes_over=not self.by_flag)
+        dense, others = ([f"the checkpoint's {name}" for name in names] for names in checkpoints_kernels(self._network))
+        self.taken_from += [] if self.by_flag else dense
+        self.chosen_by |= dict.fromkeys(others + dense * self.by_flag)
         self._numbering = numbering(find_blocks(self._network))
         self._takes_image_keys = any(name.endswith(".k_img") for name, _ in self._network.named_modules())
 
     def subject(self, device: torch.device) -> object:
         settings = self._settings
         builds = selection.builds(settings.request, device)
-        return tuple(settings.request), sorted(settings.exact_blocks), settings.checks, builds
+        return tuple(settings.request), sorted(settings.exact_blocks), settings.checks, builds, self._instead_of
 
     @contextlib.contextmanager
     def applied(self, call: HostCall, trial: bool) -> Iterator[None]:
@@ -97,7 +95,8 @@ class AttentionPart(Part):
         # Wan I2V's image cross-attention gives NaN when quantised, and ComfyUI 0.30 does not mark it.
         image = call.conditions.get("clip_fea") if self._takes_image_keys else None
         run.exact_keys = frozenset(() if image is None else (image.shape[-2],))
-        with overridden(call.options), wrapped_forwards(self._numbering), run.model_call():
+        self.chosen_by |= dict.fromkeys(choosers(self._network, call.options))  # Some come only at later steps.
+        with self._default.replaced(call.options), wrapped_forwards(self._numbering), run.model_call():
             yield
 
     def start_over(self) -> None:

@@ -22,8 +22,8 @@ from ...runtime.errors import OUT_OF_MEMORY, BadInputError
 from ...runtime.forwards import Forward
 from ...runtime.storage import cache_folder
 from ...runtime.supervisor import Part
+from .chosen_attention import is_overridden
 from .editor import notices
-from .hook import OVERRIDE
 from .model_call import HostCall, optional_module
 from .others import Others, has_wrappers
 
@@ -94,7 +94,7 @@ class CompilePart(Part, Host):
         self._is_patched = any(patches[place] for place in patches if INSIDE_BLOCKS.search(place))
         self._model_is_patched = any(patches.values()) or any(replacements.values())
         self._replaced_places = {place for name in ("attn1", "attn2") for place in replacements.get(name, ())}
-        self._is_overridden = OVERRIDE in call.options  # Ours comes later.
+        self._is_overridden = is_overridden(call.options)
         counts = self.report.compiled_calls, self.report.eager_calls
         with contextlib.ExitStack() as stack:
             if self._options.scope == "model" and has_wrappers(call.options, WrappersMP.DIFFUSION_MODEL):

@@ -15,10 +15,10 @@ import comfy.model_management
 import torch
 from comfy.model_base import BaseModel
 
-from ...runtime.current import with_current
 from ...runtime.storage import digest
 from ...runtime.supervisor import ModelCall
 from ...runtime.tensors import tensors_in
+from .allocation_recorder import abandon_recording
 from .editor import notices
 
 KEY = "sagepatch"  # Of our wrappers.
@@ -34,6 +34,7 @@ class HostCall(ModelCall):
 
     def recover(self) -> None:
         with notices.optional("clearing up after a failed model call"):
+            abandon_recording()
             if self.device.type == "cuda":  # A failed allocation leaves an error behind for the next kernel.
                 comfy.model_management.discard_cuda_async_error()
             comfy.model_management.soft_empty_cache()  # It also waits for the copies that are under way.
@@ -82,9 +83,3 @@ def add_innermost(options: Options, kind: str, wrapper: Callable[..., Any]) -> N
     wrappers = options.get("wrappers", {})
     others = {key: each for key, each in wrappers.get(kind, {}).items() if key != KEY}
     options["wrappers"] = {**wrappers, kind: {**others, KEY: [wrapper]}}
-
-
-def recorder_known() -> contextlib.AbstractContextManager[None]:
-    """Newer ComfyUI records a step's GPU allocations and replays them. One-off work must stay out."""
-    pause = getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", contextlib.nullcontext)
-    return with_current(pause_recorder=pause)

@@ -6,7 +6,6 @@ import inspect
 import sys
 import uuid
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +13,10 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
 from ...runtime import torch_private
-from .hook import OVERRIDE
+from .authors import TRUSTED, author, is_trusted, origins
+from .chosen_attention import OVERRIDE, is_overridden
 from .model_call import KEY, HostCall, Options
 
-COMFYUI = ("comfy", "comfy_extras", "comfy_kitchen", "comfy_aimdo")
-TRUSTED = frozenset({*COMFYUI, "sagepatch", "torch", *sys.stdlib_module_names})
 PLAIN = (type(None), bool, int, float, str, uuid.UUID, torch.device, torch.dtype)
 PATCHES = ("patches", "patches_replace")
 # Options that hold objects which ComfyUI uses only outside the model.
@@ -33,7 +31,7 @@ class Others(NamedTuple):
 
 def others_inside(network: nn.Module, options: Options, with_wrappers: bool) -> Others:
     """`with_wrappers` is false if the caller stands inside the wrappers around the network."""
-    names = [f"a hook from {_author(hook)}" for hook in torch_private.global_hooks() if not _is_trusted(hook)]
+    names = [f"a hook from {author(hook)}" for hook in torch_private.global_hooks() if not is_trusted(hook)]
     in_class = {cls: _in_class(cls) for cls in dict.fromkeys(map(type, network.modules()))}
     in_module = {module: _in_module(module) or in_class[type(module)] for module in network.modules()}
     names += filter(None, in_module.values())
@@ -67,10 +65,10 @@ def only_comfyui_samples(guider: Any, sampler: Any, model_options: Options) -> b
         and not any(has_wrappers(options, kind) for kind in options["wrappers"] if kind not in around_the_run)
         and not _in_options(options)
         and list(options["wrappers"][WrappersMP.SAMPLER_SAMPLE])[-1] == KEY
-        and not any(each for by_key in options.get("callbacks", {}).values() for each in by_key.values())
+        and not any(by_key[key] for by_key in options.get("callbacks", {}).values() for key in by_key.keys() - {KEY})
         and not any("control" in cond or "gligen" in cond for conds in guider.conds.values() for cond in conds or ())
         and _is_plain(list(getattr(sampler, "extra_options", {}).values()))
-        and all(map(_is_trusted, (guider.predict_noise, sampler.sample, getattr(sampler, "sampler_function", sampler))))
+        and all(map(is_trusted, (guider.predict_noise, sampler.sample, getattr(sampler, "sampler_function", sampler))))
     )
 
 
@@ -80,7 +78,7 @@ def _in_options(options: Options) -> list[str]:
         if key in PATCHES:
             names += [f"another node's {place}" for place in value or () if value[place]]
         elif key == OVERRIDE:
-            names.append(f"an attention override from {_author(value)}")
+            names += [f"an attention override from {author(value)}"] * is_overridden(options)
         elif key not in OUTSIDE and not isinstance(value, Tensor) and not _is_plain(value):
             names.append(f"another node's {key}")
     return names
@@ -90,10 +88,10 @@ def _in_module(module: nn.Module) -> str | None:
     if torch_private.is_compiled(module):
         return "another compile node"
     for hook in torch_private.hooks_of(module):
-        return f"a hook from {_author(hook)}"
+        return f"a hook from {author(hook)}"
     for value in vars(module).values():
-        if callable(value) and not isinstance(value, type) and not _is_trusted(value):
-            return f"a method from {_author(value)}"
+        if callable(value) and not isinstance(value, type) and not is_trusted(value):
+            return f"a method from {author(value)}"
     return None
 
 
@@ -106,8 +104,8 @@ def _in_class(cls: type) -> str | None:
         for value in (*vars(base).values(), *beside):
             is_code = inspect.isfunction(value) or isinstance(value, functools.partial | functools.partialmethod)
             is_layers_own = is_layer and getattr(value, "__globals__", {}).get("__name__") == base.__module__
-            if is_code and not is_layers_own and not _is_trusted(value):
-                return f"code from {_author(value)}"
+            if is_code and not is_layers_own and not is_trusted(value):
+                return f"code from {author(value)}"
     return None
 
 
@@ -116,7 +114,7 @@ def _names_in(module: str) -> list[Any]:
     # Dynamo leaves its graphs there, under names such as __compiled_fn_1.
     values = (value for name, value in vars(sys.modules[module]).items() if not name.startswith("__"))
     return [
-        x for x in values if not inspect.isfunction(x) or _origins(x)[0][0].partition(".")[0] not in _imports(module)
+        x for x in values if not inspect.isfunction(x) or origins(x)[0][0].partition(".")[0] not in _imports(module)
     ]
 
 
@@ -133,32 +131,3 @@ def _is_plain(value: Any) -> bool:
     if type(value) in (list, tuple, set, frozenset):
         return all(map(_is_plain, value))
     return isinstance(value, PLAIN) or (type(value) is dict and bool(value) and all(map(_is_plain, value.values())))
-
-
-def _origins(code: Any) -> list[tuple[str, str]]:
-    """The module and the file of a callable, and of each that it is known to wrap."""
-    code = getattr(code, "__func__", code)
-    if isinstance(code, functools.partial | functools.partialmethod):
-        return [origin for part in (code.func, *code.args) if callable(part) for origin in _origins(part)]
-    names = getattr(code, "__globals__", None) or getattr(sys.modules.get(type(code).__module__), "__dict__", {})
-    wrapped = vars(code).get("__wrapped__") if inspect.isfunction(code) else None
-    return [(names.get("__name__", ""), names.get("__file__") or ""), *(_origins(wrapped) if wrapped else ())]
-
-
-def _foreign_files(code: Any) -> list[Path]:
-    """ComfyUI names the modules in comfy_extras by their path."""
-    origins = ((name.partition(".")[0], Path(file)) for name, file in _origins(code))
-    libraries = {"site-packages", "dist-packages", "comfy_extras"}
-    return [file for package, file in origins if package not in TRUSTED and libraries.isdisjoint(file.parts)]
-
-
-def _is_trusted(code: Any) -> bool:
-    """Is it ComfyUI's, ours or a library's?"""
-    return not _foreign_files(code)
-
-
-def _author(code: Any) -> str:
-    if not (files := _foreign_files(code)):
-        return "another node"
-    parts = files[0].parts
-    return parts[parts.index("custom_nodes") + 1] if "custom_nodes" in parts[:-1] else files[0].name or "another node"

@@ -38,7 +38,7 @@ def publish(kinds: Sequence[str], models: Sequence[Supervised], training: bool, 
             run.finish()  # A cancelled run, too, reports what was redone.
     repeated = sum(each.supervisor.repeated_calls for each in models)
     warnings = [_dtype_failure(each.model) for each in models if _was_not_finite(each)][:1]
-    verdict = _verdict(models[0].supervisor) if models else None
+    verdict = _verdict(models[0]) if models else None
     for kind in kinds:
         parts = [part for each in models if (part := getattr(each, kind))]
         aside = next((part.stepped_aside for part in parts if part.stepped_aside), None)
@@ -59,7 +59,10 @@ def _was_not_finite(each: Supervised) -> bool:
     return each.supervisor.stock_was_not_finite or (in_attention and not each.supervisor.repeated_calls)
 
 
-def _verdict(supervisor: Supervisor) -> dict[str, Any]:
+def _verdict(supervised: Supervised) -> dict[str, Any]:
+    supervisor, attention = supervised.supervisor, supervised.attention
+    if attention and attention.chosen_by and not (attention.stepped_aside or attention.run.report.calls):
+        return {"not_compared": f"{next(iter(attention.chosen_by))} took every attention call"}  # It is only borrowed.
     if (verdict := supervisor.verdict) is None:
         return {"not_compared": supervisor.not_compared or "it could not be set up"}
     speed_up = verdict.stock_ms / verdict.ms
@@ -79,15 +82,20 @@ def _attention(parts: Sequence[AttentionPart], is_idle: bool, training: bool) ->
     report = Report()
     for part in parts:
         report.add(part.run.report)
-    if unexplained := is_idle and not report.calls:
+    takers = " and ".join(dict.fromkeys(name for part in parts for name in part.chosen_by))
+    if takers and report.calls:
+        report.add_note(f"The attention chosen by {takers} keeps its calls. SagePatch serves those that are left.")
+    elif takers:
+        report.add_note(f"The attention chosen by {takers} took every call. No action is needed.")
+    if report.calls and (taken := " and ".join(dict.fromkeys(name for part in parts for name in part.taken_from))):
+        report.add_note(f"SagePatch serves the calls of {taken} too. Bypass this node to have that kernel back.")
+    if unexplained := is_idle and not report.calls and not (takers and all(part.by_flag for part in parts)):
         if training:
             report.add_note("Training needs gradients, so ComfyUI's own attention ran. No action is needed.")
-        elif any(part.met_override for part in parts):
-            report.add_note("Another node's attention override took every call. Bypass that node to use SagePatch.")
-        elif parts:
+        elif parts and not takers:
             report.add_note(
-                "This model does not use ComfyUI's attention hook. Start ComfyUI with --use-sage-attention, "
-                "which reaches most such models."
+                "This model computes attention itself and never calls ComfyUI's, so SagePatch cannot speed that up. "
+                "If its loader has a setting for attention, use that."
             )
     return report.as_text(), report.as_data(), bool(report.redone) or unexplained
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import WrapperExecutor, WrappersMP
+from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP
 from torch import Tensor
 
 from ...attention.selection import retry_unfinished_plans
@@ -17,13 +17,17 @@ from ...runtime.saved_inputs import SavedInputs
 from ...runtime.supervisor import BeginAgain, Supervisor
 from ...runtime.verdict import Record
 from . import guard
+from .allocation_recorder import recorder_known
 from .attention_part import AttentionPart, AttentionSettings
+from .chosen_attention import take_over
 from .compile_part import CompilePart, CompileSettings
 from .editor import notices
-from .model_call import KEY, HostCall, add_innermost, options_in, recorder_known
+from .model_call import KEY, HostCall, Options, add_innermost, options_in
 from .others import Others, has_wrappers, only_comfyui_samples, others_inside, without_others
 from .pinned_conditioning import host_pins_memory, pinned
 from .reports import Supervised, publish
+
+OWN_SCOPE = "sagepatch_scope"  # An attribute of a guider's second model, during a run.
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Patches:
         # them deeply, which leaves a function as it is, but not a method's object.
         options = executor.class_obj.model_options["transformer_options"]
         add_innermost(options, WrappersMP.SAMPLER_SAMPLE, lambda *a, **k: scope.around_sampler(*a, **k))
-        add_innermost(options, WrappersMP.APPLY_MODEL, lambda *a, **k: scope.around_model(*a, **k))
+        add_innermost(options, WrappersMP.APPLY_MODEL, lambda *a, **k: _around_model(scope, *a, **k))
         retry_unfinished_plans()
         try:
             with scope.until_run_ends:
@@ -51,11 +55,13 @@ class Patches:
             error = raised
             raise
         finally:
-            with notices.speaking_for(self.nodes):
-                kinds = [kind for kind in ("attention", "compile") if getattr(self, kind)]
-                publish(kinds, list(scope.models.values()), scope.is_training, error)
-            scope.models.clear()
+            scope.report(error)
             del error  # Its traceback holds this frame.
+
+    def over(self, other: "Patches") -> "Patches":
+        """These, and the other's settings of each kind that these lack."""
+        kinds = {kind: getattr(self, kind) or getattr(other, kind) for kind in ("attention", "compile", "guard")}
+        return replace(self, **kinds, nodes=other.nodes | self.nodes)
 
 
 def patches_of(model: ModelPatcher) -> Patches:
@@ -70,7 +76,35 @@ def patched(model: ModelPatcher, **settings: Any) -> ModelPatcher:
     clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
     patches = replace(patches, **settings, nodes=patches.nodes | dict.fromkeys(settings, node))
     clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, patches)
+    for event, callback in ((CallbacksMP.ON_PREPARE_STATE, _join_run), (CallbacksMP.ON_CLEANUP, _leave_run)):
+        clone.remove_callbacks_with_key(event, KEY)
+        clone.add_callback_with_key(event, KEY, callback)
+    if "attention" in settings:
+        take_over(clone.model_options["transformer_options"])
     return clone
+
+
+def _join_run(patcher: ModelPatcher, _: Tensor, model_options: Options) -> None:
+    """A guider runs its second model with the first one's wrappers, so that model's own nodes get a scope here."""
+    options = model_options.setdefault("transformer_options", {})
+    running = next(iter(options.get("wrappers", {}).get(WrappersMP.OUTER_SAMPLE, {}).get(KEY, ())), Patches())
+    if (patches := patches_of(patcher).over(running)) == running:
+        return
+    if OWN_SCOPE not in vars(patcher):
+        vars(patcher)[OWN_SCOPE] = Scope(patches)
+    if KEY not in options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}):
+        add_innermost(options, WrappersMP.APPLY_MODEL, lambda *a, **k: _around_model(None, *a, **k))
+
+
+def _leave_run(patcher: ModelPatcher) -> None:
+    if scope := vars(patcher).pop(OWN_SCOPE, None):
+        scope.until_run_ends.close()
+        scope.report(None)
+
+
+def _around_model(guiders: "Scope | None", executor: WrapperExecutor, *args: Any, **conditions: Any) -> Tensor:
+    scope = getattr(executor.class_obj.current_patcher, OWN_SCOPE, guiders)
+    return executor(*args, **conditions) if scope is None else scope.around_model(executor, *args, **conditions)
 
 
 class Scope:
@@ -84,6 +118,12 @@ class Scope:
         self.models: dict[BaseModel, Supervised] = {}
         self.until_run_ends = contextlib.ExitStack()
         self.is_training = False
+
+    def report(self, error: BaseException | None) -> None:
+        with notices.speaking_for(self._patches.nodes):
+            kinds = [kind for kind in ("attention", "compile") if getattr(self._patches, kind)]
+            publish(kinds, list(self.models.values()), self.is_training, error)
+        self.models.clear()
 
     def around_sampler(self, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
         if not (self._patches.attention or self._patches.compile):

@@ -57,7 +57,8 @@ def test_sdpa_that_runs_out_of_memory_is_split_by_heads_and_then_by_rows(
     only_native, monkeypatch, heads_that_fit, served
 ):
     """Without a fused kernel SDPA holds every score, where ComfyUI's own attention works in chunks."""
-    sdpa = torch.nn.functional.scaled_dot_product_attention
+    op = torch.ops.aten.scaled_dot_product_attention
+    sdpa = op.default
 
     def short_of_memory(q, *args, **kwargs):
         if q.shape[1] > heads_that_fit:
@@ -65,7 +66,7 @@ def test_sdpa_that_runs_out_of_memory_is_split_by_heads_and_then_by_rows(
         return sdpa(q, *args, **kwargs)
 
     tensors = qkv(heads=4, dtype=torch.float32)
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", short_of_memory)
+    monkeypatch.setattr(op, "default", short_of_memory)
     with recording() as report:
         assert error(attend(*tensors), *tensors) < 1e-3
     assert [kernel for kernel, _ in report.calls] == [served] and "native ran out of memory" in report.as_text()

@@ -74,7 +74,7 @@ def test_no_calls_raise_one_toast(editor):
     editor.run()
     expect(editor.status("attention")).to_contain_text("0 calls: the patch had no effect.")
     expect(editor.toasts()).to_have_count(1)
-    expect(editor.toasts()).to_contain_text(re.compile("served 0 calls.*Another node's attention override"))
+    expect(editor.toasts()).to_contain_text(re.compile("served 0 calls.*took every call"))
 
 
 def test_shares_add_up_over_a_prompts_samplers(editor):

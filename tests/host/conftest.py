@@ -1,12 +1,13 @@
 import functools
 import shutil
+import sys
 
 import pytest
 import torch
 
 from sagepatch.compile_patches import compiler
 from sagepatch.runtime import storage, verdict
-from support.host import Fixture  # Puts ComfyUI on the path, for every test in this folder.
+from support.host import Fixture, listening  # Puts ComfyUI on the path, for every test in this folder.
 
 
 @pytest.fixture(scope="session")
@@ -55,3 +56,25 @@ def graphs(monkeypatch):
     compiler.forget()
     yield built
     compiler.forget()
+
+
+@pytest.fixture
+def take_over(plant, monkeypatch):
+    """Gives the launch flag, with a setting, for one test."""
+    import comfy.sampler_helpers
+
+    from sagepatch.nodes.host.flag import early_start, launch_flag
+
+    monkeypatch.setattr(early_start, "in_effect", False)
+    monkeypatch.setattr(comfy.sampler_helpers, "prepare_model_patcher", comfy.sampler_helpers.prepare_model_patcher)
+    monkeypatch.setattr(launch_flag.args, "use_sage_attention", False)
+    monkeypatch.setattr(early_start, "claimed", True)
+    monkeypatch.setitem(sys.modules, "sageattention", None)
+
+    def with_setting(setting):
+        monkeypatch.setenv(early_start.SETTING, setting)
+        with listening() as records:
+            launch_flag.take_over()
+        return "\n".join(record.getMessage() for record in records)
+
+    return with_setting

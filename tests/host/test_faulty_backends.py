@@ -2,7 +2,6 @@
 
 from unittest.mock import Mock
 
-import comfy.model_prefetch
 import pytest
 import torch
 from comfy.model_management import InterruptProcessingException
@@ -160,24 +159,6 @@ def test_a_step_cache_never_keeps_a_damaged_result(wan, plant, cache_first):
     sampled, expected = wan.sample(model, steps=10), wan.sample(cached(wan.model), steps=10)
     assert sampled.attention["redone"] and backend.handed
     assert sampled.error_against(expected) < TOLERANCE < expected.error_against(wan.sample(steps=10)) / 3
-
-
-def test_one_off_work_pauses_the_hosts_allocation_recorder(wan, plant, graphs, monkeypatch):
-    """Stands in for the recorder of newer ComfyUI, which needs a GPU."""
-    depths, depth = [], []
-
-    class Pause:
-        def __enter__(self):
-            depth.append(1)
-
-        def __exit__(self, *_):
-            depth.pop()
-
-    monkeypatch.setattr(comfy.model_prefetch, "pause_malloc_graph", Pause, raising=False)
-    plant(Planted(fault=lambda out, call, number: depths.append(len(depth)) or out))
-    graphs.backend = lambda graph: depths.append(("compiling", len(depth))) or graph.forward
-    wan.sample(compiled(patched(wan.model, "planted")))
-    assert depths == [("compiling", 1)] + [0] * 12 and not depth
 
 
 def test_nan_in_an_early_layer_does_not_use_up_the_first_check_of_later_ones(wan, plant):

@@ -1,12 +1,10 @@
 """What the flag leaves exact. tests/server has the flag on a real command line."""
 
-import sys
 from types import SimpleNamespace
 
 import comfy.ldm.modules.attention as host
 import comfy.ops
 import comfy.sampler_helpers
-import pytest
 import torch
 from comfy.ldm.lumina.controlnet import ZImage_Control
 from comfy.ldm.supir.supir_patch import SUPIRPatch
@@ -14,29 +12,8 @@ from comfy_extras.nodes_model_patch import ZImageControlPatch
 
 from sagepatch.attention import recording
 from sagepatch.attention.backends import BACKENDS
-from sagepatch.nodes.host.flag import early_start, launch_flag
-from support.host import kept, listening, with_controlnet, with_override
+from support.host import kept, with_controlnet, with_override
 from support.planted import Planted
-
-
-@pytest.fixture
-def take_over(plant, monkeypatch):
-    """Undone after the test."""
-    monkeypatch.setattr(comfy.sampler_helpers, "prepare_model_patcher", comfy.sampler_helpers.prepare_model_patcher)
-    monkeypatch.setattr(launch_flag.args, "use_sage_attention", False)
-    for module in list(sys.modules.values()):
-        for name in set(launch_flag.HOST_FUNCTIONS) & set(getattr(module, "__dict__", ())):
-            monkeypatch.setattr(module, name, getattr(module, name))
-    monkeypatch.setattr(early_start, "claimed", True)
-    monkeypatch.setitem(sys.modules, "sageattention", None)
-
-    def with_setting(setting):
-        monkeypatch.setenv(early_start.SETTING, setting)
-        with listening() as records:
-            launch_flag.take_over()
-        return "\n".join(record.getMessage() for record in records)
-
-    return with_setting
 
 
 def test_controlnets_and_whatever_runs_outside_the_model_stay_exact(small, plant, take_over):

@@ -1,5 +1,6 @@
-"""The override against the host's own attention function, argument by argument."""
+"""Our attention against the host's own attention function, argument by argument."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -7,9 +8,9 @@ import torch
 from comfy.ldm.modules import attention as host
 from comfy_extras.nodes_hypertile import HyperTile
 
-from sagepatch.attention import recording
 from sagepatch.attention.request import Request
-from sagepatch.nodes.host.hook import OVERRIDE, Override
+from sagepatch.attention.run import Run
+from sagepatch.nodes.host.default_attention import DefaultAttention
 from support.host import compiled, patched, ran_compiled, with_override
 from support.planted import Planted
 from support.tensors import DEVICE
@@ -19,8 +20,12 @@ def normal(*shape):
     return torch.randn(shape, device=DEVICE)
 
 
-def options_for(backend, **request):
-    return {OVERRIDE: Override(request=Request(backend, **request))}
+@contextlib.contextmanager
+def in_a_model_call(backend, **request):
+    run = Run()
+    run.request = Request(backend, **request)
+    with torch.no_grad(), DefaultAttention().replaced({}), run.model_call():
+        yield run.report
 
 
 PACKED, SPLIT = [(2, 30, 128), (2, 50, 128), (2, 50, 128)], [(2, 4, 30, 32), (2, 4, 50, 32), (2, 4, 50, 32)]
@@ -49,10 +54,8 @@ def test_every_argument_is_honoured(plant, case):
     if "mask" in keywords:
         keywords = {"mask": normal(*keywords["mask"]) * 3}
     expected = host.attention_pytorch(*tensors, 4, **keywords)
-    options = options_for("planted")
-    torch.testing.assert_close(
-        host.attention_pytorch(*tensors, heads=4, transformer_options=options, **keywords), expected
-    )
+    with in_a_model_call("planted"):
+        torch.testing.assert_close(host.optimized_attention(*tensors, heads=4, **keywords), expected)
     assert len(planted.handed) == 1
 
 
@@ -67,21 +70,33 @@ def test_hypertile_which_tiles_only_the_queries(small, cfg):
 
 def test_a_positional_boolean_mask():
     tensors, mask = [normal(*shape) for shape in PACKED], normal(2, 1, 50) > 0
-    out = host.attention_pytorch(*tensors, 4, mask, transformer_options=options_for("native"))
+    with in_a_model_call("native") as report:
+        out = host.optimized_attention(*tensors, 4, mask)
     torch.testing.assert_close(out, host.attention_pytorch(*tensors, 4, mask))
+    assert report.calls
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_mixed_dtypes_under_autocast(plant, masked):
+    plant(Planted())
+    (q, k, v), mask = (normal(*shape) for shape in PACKED), normal(30, 50) if masked else None
+    with torch.autocast(DEVICE.type, torch.bfloat16), in_a_model_call("planted") as report:
+        expected = host.attention_pytorch(q, k, v.bfloat16(), 4, mask)
+        torch.testing.assert_close(host.optimized_attention(q, k, v.bfloat16(), 4, mask), expected, atol=0.02, rtol=0)
+    assert report.calls_by_backend() == {"planted": 1}
 
 
 @pytest.mark.parametrize("keyword", [{"low_precision_attention": False}, {"attn_precision": torch.float32}])
 def test_a_model_that_asks_for_precision_gets_it(keyword):
-    with recording() as report:
-        options = options_for("triton_int8")
-        host.attention_pytorch(*(normal(*shape) for shape in PACKED), 4, transformer_options=options, **keyword)
+    with in_a_model_call("triton_int8") as report:
+        host.optimized_attention(*(normal(*shape) for shape in PACKED), 4, **keyword)
     assert report.calls_by_backend() == {"native": 1}
 
 
 def test_training_keeps_its_gradients():
     q, k, v = (normal(*shape).requires_grad_() for shape in PACKED)
-    host.attention_pytorch(q, k, v, 4, transformer_options=options_for("triton_int8")).sum().backward()
+    with in_a_model_call("triton_int8"), torch.enable_grad():
+        host.optimized_attention(q, k, v, 4).sum().backward()
     assert q.grad.any()
 
 
@@ -102,17 +117,16 @@ def test_another_override_keeps_working_with_our_kernel_under_it(wan, plant, our
 @pytest.mark.parametrize(("layout", "permute_fix"), list(itertools.product(["auto", "NHD", "HND"], ["auto", "always"])))
 def test_what_a_kernel_is_handed(plant, layout, permute_fix, compile_it):
     planted = plant(Planted())
-    options = options_for("planted", layout=layout, permute_fix=permute_fix)
 
     def call(fused, gathered):
         q = fused.view(1, 24, 3, 2, 16).permute(2, 0, 3, 1, 4)[1]  # A permuted HND view, as Flux makes.
         k, v = gathered.chunk(3)[1:]  # Dense HND at an offset, as ring attention gets.
-        return host.attention_pytorch(q, k, v, 2, skip_reshape=True, transformer_options=options), (q, k, v)
+        return host.optimized_attention(q, k, v, 2, skip_reshape=True), (q, k, v)
 
     torch.compiler.reset()
-    out, tensors = (torch.compile(call, fullgraph=True) if compile_it else call)(
-        normal(1, 24, 96), normal(3, 2, 40, 16)
-    )
+    with in_a_model_call("planted", layout=layout, permute_fix=permute_fix):
+        run = torch.compile(call, fullgraph=True) if compile_it else call
+        out, tensors = run(normal(1, 24, 96), normal(3, 2, 40, 16))
     torch.testing.assert_close(out, host.attention_pytorch(*tensors, 2, skip_reshape=True))
 
     (handed,) = planted.handed

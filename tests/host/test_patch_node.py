@@ -3,7 +3,6 @@ import copy
 import pytest
 import torch
 from comfy import model_base, supported_models
-from comfy.ldm.modules.attention import attention_pytorch
 
 from sagepatch.attention import BackendUnavailableError, BadInputError, selection
 from sagepatch.compile_patches.blocks import find_blocks
@@ -118,13 +117,6 @@ def test_another_node_may_copy_the_options_while_sampling(wan, plant):
     model = patched(wan.model, "planted")
     model.set_model_sampler_post_cfg_function(copying)
     assert wan.sample(model).attention["calls"] == {"planted": 12}
-
-
-def test_zero_calls_are_reported_with_the_likely_cause(wan, small):
-    pixart = small("pixart")
-    assert "0 calls.\n  This model does not use ComfyUI's attention hook" in pixart.sample(patched(pixart.model)).log
-    selfish = with_override(wan.model, lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs))
-    assert "0 calls.\n  Another node's attention override took every call" in wan.sample(patched(selfish)).log
 
 
 def test_the_same_bits_on_the_first_run_the_second_and_after_a_restart(wan, fresh_cache):

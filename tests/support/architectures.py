@@ -65,7 +65,7 @@ SMALL = {
         },
         (128, 2, 7, 7), (20, 64),
     ),
-    # It passes no options to attention, so the host's hook never sees it.
+    # It passes no options to attention, so the host looks for no override.
     "pixart": Architecture(
         "PixArtSigma",
         {

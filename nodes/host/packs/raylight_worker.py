@@ -14,9 +14,10 @@ from ....attention.request import Request
 from ....attention.run import Run
 from ....attention.selection import try_out
 from ....runtime.errors import BadInputError
-from ..attention_part import overridden
+from ..allocation_recorder import recorder_known
+from ..default_attention import DefaultAttention
 from ..editor import notices
-from ..model_call import add_innermost, options_in, recorder_known
+from ..model_call import add_innermost, options_in
 
 KEY = "sagepatch.raylight"
 DROPPED_MASK = (
@@ -44,15 +45,15 @@ def patch(model: ModelPatcher | None, settings: tuple[str, ...] | None, xfuser_k
 
 def _sample(request: Request, uses_xfuser: bool, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
     """There is no supervisor: repeating a model call would leave the other ranks waiting in a collective."""
-    run, was_masked = Run(), False
+    run, default, was_masked = Run(), DefaultAttention(), False
     run.request, report = request, run.report
 
     def apply_model(executor: WrapperExecutor, *args: Any, **conditions: Any) -> Tensor:
         nonlocal was_masked
         if not was_masked and isinstance(mask := conditions.get("attention_mask"), Tensor):
             was_masked = bool(mask.amin() != mask.amax())
-        # The override is for the attention that Raylight does not split.
-        with recorder_known(), overridden(options_in(args, conditions)), run.model_call():
+        # ComfyUI's default serves the attention that Raylight does not split.
+        with recorder_known(), default.replaced(options_in(args, conditions)), run.model_call():
             return executor(*args, **conditions)
 
     add_innermost(executor.class_obj.model_options["transformer_options"], WrappersMP.APPLY_MODEL, apply_model)
@@ -63,7 +64,7 @@ def _sample(request: Request, uses_xfuser: bool, executor: WrapperExecutor, *arg
         run.remember_crash(error)
         raise
     warnings = {
-        "This model's attention passes through neither xfuser nor ComfyUI's attention hook.": not report.calls,
+        "This model's attention passes through neither xfuser nor ComfyUI's own attention.": not report.calls,
         "Exact attention gives NaN or infinity here too. Check the model's dtype and its inputs.": (
             run.exact_was_not_finite
         ),

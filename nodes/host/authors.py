@@ -1,0 +1,39 @@
+"""Who wrote a function: ComfyUI, a library, we, or another node pack."""
+
+import functools
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+COMFYUI = ("comfy", "comfy_extras", "comfy_kitchen", "comfy_aimdo")
+TRUSTED = frozenset({*COMFYUI, "sagepatch", "torch", *sys.stdlib_module_names})
+
+
+def origins(code: Any) -> list[tuple[str, str]]:
+    """The module and the file of a callable, and of each that it is known to wrap."""
+    code = getattr(code, "__func__", code)
+    if isinstance(code, functools.partial | functools.partialmethod):
+        return [origin for part in (code.func, *code.args) if callable(part) for origin in origins(part)]
+    names = getattr(code, "__globals__", None) or getattr(sys.modules.get(type(code).__module__), "__dict__", {})
+    wrapped = vars(code).get("__wrapped__") if inspect.isfunction(code) else None
+    return [(names.get("__name__", ""), names.get("__file__") or ""), *(origins(wrapped) if wrapped else ())]
+
+
+def _foreign_files(code: Any) -> list[Path]:
+    """ComfyUI names the modules in comfy_extras by their path."""
+    places = ((name.partition(".")[0], Path(file)) for name, file in origins(code))
+    libraries = {"site-packages", "dist-packages", "comfy_extras"}
+    return [file for package, file in places if package not in TRUSTED and libraries.isdisjoint(file.parts)]
+
+
+def is_trusted(code: Any) -> bool:
+    """Is it ComfyUI's, ours or a library's?"""
+    return not _foreign_files(code)
+
+
+def author(code: Any) -> str:
+    if not (files := _foreign_files(code)):
+        return "another node"
+    parts = files[0].parts
+    return parts[parts.index("custom_nodes") + 1] if "custom_nodes" in parts[:-1] else files[0].name or "another node"
