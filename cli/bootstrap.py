@@ -42,14 +42,15 @@ def requirements(file: Path) -> list[str]:
     return [line for line in lines if line and not SKIPPED.match(line)]
 
 
-def install(python: Path, *arguments: str) -> None:
-    """Skips what this environment has been through before."""
-    stamp = python.parents[1] / f"installed-{hashlib.sha256(repr(arguments).encode()).hexdigest()[:12]}"
-    if not stamp.exists():
+def install(python: Path, *arguments: str, purpose: str = "") -> None:
+    """Skips what this environment has been through before, unless other packages have served that `purpose` since."""
+    digest = hashlib.sha256(repr(arguments).encode()).hexdigest()[:12]
+    stamp = python.parents[1] / f"installed-{purpose or digest}"
+    if not stamp.exists() or (purpose and stamp.read_text() != digest):
         print(f"Installing {' '.join(arguments)[:100]} ...", flush=True)
         if subprocess.call([str(python), "-m", "pip", "install", "--quiet", *arguments]):
             sys.exit("pip failed; its reason is above. Check the connection and the disk space, then run this again.")
-        stamp.touch()
+        stamp.write_text(digest)
 
 
 def environment(folder: Path, size: str) -> Path:
@@ -73,7 +74,7 @@ def prepare(development: bool) -> tuple[Path, Path]:
     if sys.platform == "win32" and shutil.which("nvidia-smi"):
         install(python, *TORCH, "--index-url", WINDOWS_CUDA_INDEX)
         install(python, WINDOWS_TRITON)
-    install(python, *TORCH, *requirements(host / "requirements.txt"))
+    install(python, *TORCH, *requirements(host / "requirements.txt"), purpose="host")
     install(python, "--no-deps", *WITHOUT_DEPENDENCIES)
     if development:
         install(python, *TORCH, *requirements(PACK / "tests" / "requirements.txt"))

@@ -45,6 +45,8 @@ SAFE: Settings = {
     },
     # Otherwise two sizes that happen to be equal are taken for one, and part again at the cost of a graph.
     ("torch.fx.experimental._config", "use_duck_shape"): False,
+    # A kernel named after all that it fuses can take its file's path past Windows' 260 characters.
+    (INDUCTOR, "triton.descriptive_names"): False,
     # On Windows that launcher reads a 64-bit stream handle as 32 bits.
     **({(INDUCTOR, "use_static_cuda_launcher"): False} if sys.platform == "win32" else {}),
 }

@@ -20,7 +20,8 @@ def start(kernel: Any, programs: int, *arguments: Any, **options: int | None) ->
     if (compiled := _compiled.get(key)) is None:
         if len(_compiled) >= MOST_REMEMBERED:
             _compiled.clear()
-        _compiled[key] = kernel[(programs,)](*arguments, **options)  # The interpreter returns None.
+        # Triton 3.10 no longer fuses a multiply and an add unless asked. The interpreter returns None.
+        _compiled[key] = kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
     elif KNOWN_LAUNCHER:  # Without the three arguments that serve Triton's own profiler.
         stream = raw_stream(current_gpu())
         compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)

@@ -20,6 +20,7 @@ PORTABLE_SPILL = 0 if launch.TRITON >= (3, 6) else 48  # What Triton 3.4 leaves,
 
 def compiled(*cases):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # As from Triton 3.10 on.
     return json.loads(subprocess.check_output([sys.executable, SCRIPT, json.dumps(cases)], env=environment))
 
 
@@ -28,7 +29,7 @@ def test_instructions_registers_and_shared_memory(generation):
     has_fp8 = multiplies_fp8(divmod(generation, 10), launch.TRITON)
     kernels = compiled(*([generation, fp8, 128, ""] for fp8 in {False, has_fp8}))
     for kernel in kernels:
-        assert kernel["shared"] <= SHARED_KIB[generation] * 1024, kernel
+        assert kernel["shared"] <= SHARED_KIB[generation] * 1024 and kernel["fuses"], kernel
     assert any(kernel["kernel"] == "redo_exactly" for kernel in kernels)
     attending = [kernel for kernel in kernels if kernel["kernel"].startswith("attend")]
     assert len(attending) >= 2

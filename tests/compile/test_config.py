@@ -18,6 +18,12 @@ def test_the_static_launcher_is_off_on_windows_alone(monkeypatch, platform):
         assert torch._inductor.config.use_static_cuda_launcher == (platform != "win32")
 
 
+def test_kernels_get_short_names():
+    with config.applied(config.SAFE):
+        assert torch._inductor.config.triton.descriptive_names is False
+    assert torch._inductor.config.triton.descriptive_names
+
+
 @pytest.mark.parametrize("per_thread", [False, True])
 def test_an_inner_setting_ends_before_the_outer_one(monkeypatch, per_thread):
     monkeypatch.setattr(config, "_config_is_per_thread", lambda: per_thread)

@@ -10,19 +10,11 @@ from comfy_extras.nodes_easycache import EasyCacheNode
 from sagepatch.cli.instruments.architectures import ARCHITECTURES
 from support.host import SMALL, Fixture, compiled, patched, ran_compiled
 
-H3 = {
-    "num_layers": 2, "token_refiner_num_layers": 1, "hidden_size": 256, "num_attention_heads": 2,
-    "ffn_hidden_size": 256, "text_dim": 64, "time_embed_hidden_size": 64,
-}  # fmt: skip
-LTX_2 = {
-    "num_layers": 2, "num_attention_heads": 2, "audio_num_attention_heads": 2, "cross_attention_dim": 256,
-    "audio_cross_attention_dim": 128, "caption_channels": 64,
-}  # fmt: skip
 NARROW = {  # Settings, latent, text and sound.
     "z-image-int8": (SMALL["z-image"].config, (16, 8, 8), (20, 64), None),
     "wan-2.2-fp8-lora": (SMALL["wan"].config, (16, 2, 8, 8), (20, 64), None),
-    "h3-int8-lora": (H3, (24, 2, 8, 8), (20, 64), (32, 2, 8)),
-    "ltx-2-fp8": (LTX_2, (128, 2, 4, 4), (20, 128), (8, 6, 16)),
+    "h3-int8-lora": (SMALL["h3"].config, (24, 2, 8, 8), (20, 64), (32, 2, 8)),
+    "ltx-2-fp8": (SMALL["ltx-2"].config, (128, 2, 4, 4), (20, 128), (8, 6, 16)),
 }
 
 

@@ -65,6 +65,31 @@ SMALL = {
         },
         (128, 2, 7, 7), (20, 64),
     ),
+    "h3": Architecture(
+        "MiniMaxH3",
+        {
+            **ARCHITECTURES["h3-int8-lora"].config, "num_layers": 2, "token_refiner_num_layers": 1, "hidden_size": 256,
+            "num_attention_heads": 2, "ffn_hidden_size": 256, "text_dim": 64, "time_embed_hidden_size": 64,
+        },
+        (24, 2, 14, 14), (20, 64), audio=(32, 2, 8),
+    ),
+    "ltx-2": Architecture(
+        "LTXAV",
+        {
+            **ARCHITECTURES["ltx-2-fp8"].config, "num_layers": 2, "num_attention_heads": 2,
+            "audio_num_attention_heads": 2, "cross_attention_dim": 256, "audio_cross_attention_dim": 128,
+            "caption_channels": 64,
+        },
+        (128, 2, 7, 7), (20, 128), audio=(8, 6, 16),
+    ),
+    "krea-2": Architecture(
+        "Krea2",
+        {
+            "image_model": "krea2", "features": 256, "heads": 2, "kvheads": 1, "layers": 2, "txtlayers": 2,
+            "txtdim": 128, "txtheads": 1, "txtkvheads": 1,
+        },
+        (16, 1, 20, 20), (20, 256),
+    ),
     # It passes no options to attention, so the host looks for no override.
     "pixart": Architecture(
         "PixArtSigma",

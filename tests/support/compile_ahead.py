@@ -45,6 +45,7 @@ def usage(kernel):
     return {
         "registers": int(re.search(r"REG:(\d+)", text)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", text)[1]),
+        "fuses": kernel.metadata.enable_fp_fusion,
         "shared": kernel.metadata.shared,
         "instructions": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]+", kernel.asm["ptx"]))),
     }

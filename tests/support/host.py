@@ -59,6 +59,9 @@ class Fixture:
         self.architecture = replace(SMALL[name], weight_dtype=weight_dtype)
         with torch.inference_mode():
             self.model = random_models.load(self.architecture)
+            if self.architecture.family == "Krea2":  # It stores a norm's scale less one.
+                for name, weight in self.model.model.named_parameters():
+                    weight -= float(name.endswith(".scale"))
         if weight_dtype == torch.float16:  # On the CPU the host would compute in fp32.
             self.model.set_model_compute_dtype(weight_dtype)
 
