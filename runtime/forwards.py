@@ -17,13 +17,17 @@ def wrapped_forwards(wrappers: Mapping[nn.Module, Forward]) -> Iterator[None]:
     earlier = [(vars(module), vars(module).get("forward")) for module in wrappers]
     try:
         for module, wrapper in wrappers.items():
-            forward = module.forward
-            if type(forward) is types.MethodType:  # Dynamo would guard it by its identity, which is new each time.
-                forward = functools.partial(forward.__func__, forward.__self__)
-            vars(module)["forward"] = functools.partial(wrapper, forward)
+            vars(module)["forward"] = _wrapped(wrapper, module.forward)
         yield
     finally:
         put_back(earlier)
+
+
+def _wrapped(wrapper: Forward, forward: Forward) -> Forward:
+    """Dynamo guards a bound method, and any `forward` but a function, by its identity, which is new at each call."""
+    if type(forward) is types.MethodType:
+        forward = functools.partial(forward.__func__, forward.__self__)
+    return lambda *args, **kwargs: wrapper(forward, *args, **kwargs)
 
 
 def put_back(earlier: list[tuple[dict[str, Any], Forward | None]]) -> None:

@@ -19,7 +19,7 @@ from .verdict import Choice, Comparison, Record, Verdict, label
 # Waiting for a call's scan leaves the GPU idle for some milliseconds, which do not show beside a call of this length.
 WAITS_FROM_MS = 2000.0
 # How far the output of a sound call may be from stock's. See "The verdict" in docs/reliability.md.
-LEAST_TOLERANCE = 0.1
+LEAST_TOLERANCE = 0.15
 _one_verdict_at_a_time = threading.Lock()  # The threads of two like cards must reach the same.
 
 

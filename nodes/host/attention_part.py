@@ -24,7 +24,7 @@ from .model_call import HostCall, Options
 from .others import Others
 from .triton_advice import advise_on_triton
 
-TOLERANCE_IN_BOUNDS = 3  # How far a model's output may move, in multiples of what one attention call may.
+TOLERANCE_IN_BOUNDS = 1.5  # How far a model's output may move, in multiples of what one attention call may.
 
 
 @dataclass(frozen=True)

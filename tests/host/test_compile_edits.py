@@ -272,7 +272,7 @@ def test_no_graph_is_stale_after_a_pack_changes_code(graphs, monkeypatch, change
             weakened = lambda module, _, out: out * 0.3 if isinstance(module, torch.nn.GELU) else None  # noqa: E731
             stack.enter_context(torch.nn.modules.module.register_module_forward_hook(weakened))
         else:
-            patch.setitem(vars(blocks[1].ffn[1]), "forward", torch.tanh)
+            patch.setitem(vars(blocks[1].norm2), "forward", torch.tanh)
         sampled, expected = wan.sample(compiled(wan.model)), wan.sample()
     assert ran_compiled(sampled) and sampled.error_against(expected) < TOLERANCE < before.error_against(expected) / 30
     after = wan.sample(compiled(wan.model))

@@ -13,6 +13,7 @@ from support.host import SMALL, Fixture, compiled, patched
 from support.planted import Planted
 
 PACK = Path(__file__).parents[2]
+NUMBERING = 3  # The calls that tell attention which block is running.
 OURS = tuple(str(PACK / folder) for folder in ("runtime", "attention", "compile_patches", "nodes"))
 
 
@@ -39,7 +40,7 @@ def in_each_block(patch, monkeypatch, dtype=torch.float32):
 
 
 def test_an_attention_call_that_torchs_kernel_serves(monkeypatch):
-    assert 0 < in_each_block(lambda model: patched(model, "native"), monkeypatch).total() <= 2 * 10 + 1
+    assert 0 < in_each_block(lambda model: patched(model, "native"), monkeypatch).total() <= 2 * 10 + NUMBERING
 
 
 def test_an_attention_call_that_the_gpu_checks_and_mends(plant, monkeypatch):
@@ -47,15 +48,19 @@ def test_an_attention_call_that_the_gpu_checks_and_mends(plant, monkeypatch):
     plant(Planted())
     monkeypatch.setattr(site, "CHECK_INTERVAL", 10**6)
     calls = in_each_block(lambda model: patched(model, "planted"), monkeypatch, torch.float16)
-    assert 0 < sum(count for (folder, _), count in calls.items() if folder != "kernels") <= 2 * 15 + 1
+    assert 0 < sum(count for (folder, _), count in calls.items() if folder != "kernels") <= 2 * 15 + NUMBERING
 
 
 def test_a_block_call(graphs, monkeypatch):
-    assert 0 < in_each_block(compiled, monkeypatch).total() <= 8
+    assert 0 < in_each_block(compiled, monkeypatch).total() <= 9
 
 
 def test_a_block_call_with_both_nodes(graphs, monkeypatch):
-    assert 0 < in_each_block(lambda model: compiled(patched(model, "native")), monkeypatch).total() <= 9 + 2 * 8
+    assert (
+        0
+        < in_each_block(lambda model: compiled(patched(model, "native")), monkeypatch).total()
+        <= 9 + NUMBERING + 2 * 7
+    )
 
 
 def test_none_in_a_block_once_a_part_has_stepped_aside(monkeypatch):

@@ -4,18 +4,22 @@ import json
 from types import SimpleNamespace
 
 import comfy.ldm.common_dit
+import comfy.sample
+import comfy.sd
 import pytest
 import torch
 
 from sagepatch.attention import plan, selection
 from sagepatch.attention.checking import sampled_rows
+from sagepatch.cli.demo import model as demo
 from sagepatch.compile_patches import compiler
 from sagepatch.nodes.attention_patch import SagePatchAttention
 from sagepatch.nodes.compile_model import SagePatchCompile
 from sagepatch.runtime import timing, verdict
 from sagepatch.runtime.current import current
+from sagepatch.runtime.supervisor import LEAST_TOLERANCE
 from support import planted as faults
-from support.host import Fixture, ran_compiled, with_override
+from support.host import Fixture, listening, patched, ran_compiled, with_override
 from support.planted import Planted
 
 SIZES = {"latent": (16, 3, 14, 16), "text": (128, 64), "steps": 3}  # Enough keys for `auto` to quantise.
@@ -236,3 +240,23 @@ def test_a_render_that_fits_only_with_our_attention_finishes_and_stock_is_tried_
     runs = [wan.sample(model, **SIZES) for _ in range(2)]
     assert [at_work(run) for run in runs] == ["attention"] * 2 and costs.calls == 3 + 1 + 3
     assert all("the comparison ran out of memory" in run.log for run in runs)
+
+
+@pytest.mark.parametrize("denoise", [1.0, 0.1], ids=["from noise", "the last steps"])
+@pytest.mark.parametrize(("precision", "off"), [("balanced", 0.04), ("fast", 0.16)])
+def test_on_the_trained_model_a_kernel_near_its_bound_is_far_inside_the_verdicts(plant, precision, off, denoise):
+    def noisy(out, call, number):
+        return out + off * out.square().mean((1, 3), keepdim=True).sqrt() * torch.randn_like(out)
+
+    plant(Planted(fault=noisy, grade=precision))
+    text, latent = [[demo.encode_prompt("cat")[None], {}]], torch.zeros(1, *demo.LATENT)
+    with torch.inference_mode(), listening() as records:
+        stock = comfy.sd.load_diffusion_model(str(demo.WEIGHTS), {"dtype": torch.float32})
+
+        def sample(model, steps, latent, denoise=1.0):
+            noise, options = torch.randn_like(latent), {"denoise": denoise, "disable_pbar": True}
+            return comfy.sample.sample(model, noise, steps, 1.0, "euler", "simple", text, text, latent, **options)
+
+        sample(patched(stock, "planted", precision=precision), 1, sample(stock, 4, latent), denoise)
+    (report,) = (record.sagepatch["attention"] for record in records if hasattr(record, "sagepatch"))
+    assert report["calls"] == {"planted": 10} and 0.001 < report["verdict"]["moved"] < LEAST_TOLERANCE / 2
