@@ -84,6 +84,20 @@ def test_an_override_that_takes_every_call_is_named_and_toasts_only_on_the_node(
     assert any(record.levelno >= logging.WARNING for record in records) == way_in.is_node
 
 
+def test_model_sparse_attention_hands_its_dense_calls_down_to_us(wan, way_in):
+    """Stands in for that node of ComfyUI 0.45, which calls the function that it is given for the calls it declines."""
+    calls = []
+    windowed = windowed_into(calls)
+
+    def override(dense, q, k, *args, **named):
+        return (windowed if q.shape == k.shape else dense)(q, k, *args, **named)
+
+    override.__module__ = "comfy_extras.nodes_sparse_attention"
+    report = wan.sample(way_in.apply(with_override(wan.model, override))).attention
+    assert len(calls) == 6 and report["calls"] == {"planted": 6}
+    assert "chosen by Model Sparse Attention keeps its calls" in report["notes"][0]
+
+
 def test_a_step_cache_that_hands_the_blocks_no_options(wan, way_in):
     network = wan.model.model.diffusion_model
 
