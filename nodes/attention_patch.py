@@ -19,6 +19,7 @@ class SagePatchAttention(io.ComfyNode):
             display_name="Sage Attention Patch",
             category="SagePatch",
             description="Speeds up attention with the fastest kernel on your GPU, and checks its results.",
+            search_aliases=["sage", "flash", "flash attention", "triton", "faster", "speed up"],
             not_idempotent=True,  # The patch reports to this node, so the cache must not hand it to another.
             inputs=[
                 io.Model.Input("model", tooltip="The model to speed up. Other models are not affected."),

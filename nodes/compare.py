@@ -1,4 +1,4 @@
-"""The Compare Speed and Quality node."""
+"""Compare Speed and Quality, in the form of KSampler and in that of SamplerCustomAdvanced."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from comfy.samplers import KSampler
 from comfy.sd import VAE
 from comfy_api.latest import io, ui
 
-from .host.comparison import compare
-from .host.timed_sampling import Sampling
+from .host.comparison import Comparison, compare
+from .host.timed_sampling import AsKSampler, WithGuider
 
 
 class SagePatchCompare(io.ComfyNode):
@@ -69,6 +69,40 @@ class SagePatchCompare(io.ComfyNode):
     def execute(
         cls, model_a: ModelPatcher, model_b: ModelPatcher, vae: VAE | None = None, **sampling: Any
     ) -> io.NodeOutput:
-        result = compare(model_a, model_b, Sampling(**sampling), vae)
-        shown = {} if result.pictures is None else ui.PreviewImage(result.pictures, cls=cls).as_dict()
-        return io.NodeOutput(result.latent_a, result.latent_b, result.text, ui={**shown, "text": [result.text]})
+        return _output(cls, compare(AsKSampler(model_a, **sampling), AsKSampler(model_b, **sampling), vae))
+
+
+class SagePatchCompareGuiders(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="SagePatchCompareGuiders",
+            display_name="Compare Speed and Quality (Guiders)",
+            category="SagePatch",
+            description="Compares two models in the place of SamplerCustomAdvanced.",
+            is_output_node=True,
+            inputs=[
+                io.Noise.Input("noise", tooltip="Both guiders start from this noise."),
+                io.Guider.Input("guider_a", tooltip="The reference: usually with the model straight from its loader."),
+                io.Guider.Input("guider_b", tooltip="The one to judge: usually with that model after the patches."),
+                io.Sampler.Input("sampler", tooltip="The sampler for both."),
+                io.Sigmas.Input("sigmas", tooltip="The schedule for both. More steps give a surer timing."),
+                io.Latent.Input("latent_image", tooltip="Use the size that you work at: speed depends on it."),
+                io.Vae.Input("vae", optional=True, tooltip="Connect the video's VAE to see both results."),
+            ],
+            outputs=[
+                io.Latent.Output("latent_a", display_name="latent_a", tooltip="The result with guider_a."),
+                io.Latent.Output("latent_b", display_name="latent_b", tooltip="The result with guider_b."),
+                io.String.Output("report", display_name="report", tooltip="The text that this node shows."),
+            ],
+        )
+
+    @classmethod
+    def execute(cls, guider_a: Any, guider_b: Any, vae: VAE | None = None, **sampling: Any) -> io.NodeOutput:
+        return _output(cls, compare(WithGuider(guider_a, **sampling), WithGuider(guider_b, **sampling), vae))
+
+
+def _output(node: type[io.ComfyNode], result: Comparison) -> io.NodeOutput:
+    """The editor would go on showing `images` after a run that has none, so the status shows the pictures."""
+    strips = [] if result.pictures is None else ui.PreviewImage(result.pictures, cls=node).values
+    return io.NodeOutput(result.latent_a, result.latent_b, result.text, ui={"strips": strips, "text": [result.text]})

@@ -19,6 +19,7 @@ class SagePatchCompile(io.ComfyNode):
             display_name="Compile Model",
             category="SagePatch",
             description="Compiles the model block by block with safe settings. The first step takes longer, once.",
+            search_aliases=["torch compile", "torch.compile", "inductor"],
             not_idempotent=True,  # The patch reports to this node, so the cache must not hand it to another.
             inputs=[
                 io.Model.Input("model", tooltip="The model to compile. Other models are not affected."),

@@ -7,10 +7,11 @@ from comfy_api.latest import ComfyExtension, io
 from .host.editor import notices
 
 NODES = {
-    "attention_patch": "SagePatchAttention",
-    "compile_model": "SagePatchCompile",
-    "fp16_guard": "SagePatchFP16Guard",
-    "compare": "SagePatchCompare",
+    "SagePatchAttention": "attention_patch",
+    "SagePatchCompile": "compile_model",
+    "SagePatchFP16Guard": "fp16_guard",
+    "SagePatchCompare": "compare",
+    "SagePatchCompareGuiders": "compare",
 }
 
 
@@ -27,7 +28,7 @@ class SagePatchExtension(ComfyExtension):
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         nodes = []
-        for module, name in NODES.items():
+        for name, module in NODES.items():
             with notices.optional(f"the node {name}"):
                 nodes.append(getattr(importlib.import_module(f"{__package__}.{module}"), name))
         with notices.optional("the node for Raylight"):

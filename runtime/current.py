@@ -14,6 +14,7 @@ class Current(threading.local):
         self.attention: Any = None  # The run that attention calls belong to.
         self.replaces_default = False  # Ours serves the calls of the host's default attention.
         self.takes_over = False  # And those for which a dense kernel of the host's was chosen.
+        self.without_flag = False  # A comparison is sampling its reference, which the launch flag leaves alone.
         self.traced_block = NO_BLOCK  # The block's number, while a whole model is traced.
         self.block_call: Any = None  # The compiled block that is running.
         self.hidden_layers: Any = ()  # The forwards of its layers that are hidden from the compiler.

@@ -4,12 +4,15 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { acceptAliases } from "./aliases.js";
 import { markBackends } from "./backends.js";
+import { addBadge } from "./badge.js";
 import { doctorTab } from "./doctor.js";
 import { element } from "./elements.js";
-import * as status from "./status.js";
+import { watchRuns } from "./runs.js";
+import { rankByAliases } from "./search.js";
+import { showAll } from "./status.js";
 import { KINDS, addStatusBox } from "./statusBox.js";
 import { switchCommand } from "./switching.js";
-import { toastReport, toastWarning } from "./toasts.js";
+import { toastFlag, toastReport, toastWarning } from "./toasts.js";
 
 app.registerExtension({
   name: "SagePatch",
@@ -22,23 +25,23 @@ app.registerExtension({
     app.extensionManager.registerSidebarTab(doctorTab);
 
     api.addEventListener("sagepatch.warning", ({ detail }) => toastWarning(detail.text));
-    api.addEventListener("sagepatch.status", ({ detail }) => {
-      status.receive(detail);
-      if (detail.report) toastReport(detail);
+    api.addEventListener("sagepatch.status", ({ detail }) => detail.report && toastReport(detail));
+    // The editor makes a workflow the open one only after it has configured its graph.
+    app.extensionManager.workflow.$onAction(({ name, after }) => name === "openWorkflow" && after(() => showAll()));
+    watchRuns((run) => {
+      showAll();
+      toastFlag(run);
     });
-    api.addEventListener("executed", ({ detail }) => status.receiveOutput(detail));
-    api.addEventListener("progress", status.stepDone);
-    for (const end of ["execution_success", "execution_error", "execution_interrupted"]) {
-      api.addEventListener(end, status.runEnded);
-    }
   },
 
   nodeCreated(node) {
+    if (node.subgraph) addBadge(node);
     if (!(node.comfyClass in KINDS)) return;
     acceptAliases(node);
     addStatusBox(node);
     if (KINDS[node.comfyClass] === "attention") markBackends(node);
   },
 
-  afterConfigureGraph: status.showAll,
+  beforeRegisterVueAppNodeDefs: rankByAliases,
+  afterConfigureGraph: () => void showAll(),
 });

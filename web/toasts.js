@@ -3,8 +3,10 @@
 import { app } from "../../scripts/app.js";
 import { plain, sentence } from "./elements.js";
 import { added } from "./totals.js";
+import { leadOfAll } from "./wording.js";
 
 const warned = new Set();
+let flagSaid;
 const troubles = new Map(); // What each node met in its last run.
 
 /** It stays until it is closed, since people leave the screen during a long run. */
@@ -19,7 +21,7 @@ export function toastWarning(text) {
 }
 
 /** Again only after a run without that trouble. */
-export function toastReport({ workflow, node, kind, report, needs_attention }) {
+export function toastReport({ node, kind, report, needs_attention }) {
   const { redone, notes, steppedAside } = added({}, report);
   let summary;
   if (!needs_attention) summary = undefined;
@@ -28,8 +30,17 @@ export function toastReport({ workflow, node, kind, report, needs_attention }) {
   else if (report.shapes?.length === 0) summary = "SagePatch served 0 calls";
   else summary = "SagePatch met NaN or infinity";
 
-  const key = `${workflow}/${node}/${kind}`;
+  const key = `${app.rootGraph.id}/${node}/${kind}`;
   const details = [...steppedAside.map((why) => sentence(`${why}.`)), ...redone.slice(0, 1), ...notes];
   if (summary && summary !== troubles.get(key)) toast(summary, details.join(" "));
   troubles.set(key, summary);
+}
+
+/** The launch flag has no node to show its verdict. A verdict is stored, so this comes once for each model and size. */
+export function toastFlag(run) {
+  const status = run?.state === "finished" && run.nodes.get("attention");
+  const detail = status && leadOfAll([["attention", status]]).map(([, text]) => text).join(" ");
+  if (!detail || detail === flagSaid) return;
+  flagSaid = detail;
+  app.extensionManager.toast.add({ severity: "info", summary: "SagePatch, by --use-sage-attention", detail: plain(detail) });
 }

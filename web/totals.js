@@ -9,6 +9,7 @@ export function added(total, report) {
     return counts;
   };
   const layers = (names) => names.slice(0, 2).join("; ") + (names.length > 2 ? ` and ${names.length - 2} more` : "");
+  const verdicts = [...(total.verdicts ?? []), ...(report.verdict ? [report.verdict] : [])];
   return {
     kernels: counted("kernels", report.shapes?.map(({ kernel, calls }) => [shortName(kernel), calls])),
     passedOver: counted("passedOver", report.passed_over?.map((p) => [`${p.backend}: ${p.reason}`, p.calls])),
@@ -17,7 +18,7 @@ export function added(total, report) {
       report.redone?.map((r) => `${r.backend} ${r.fault} in ${layers(r.layers)}. Redone with ${r.replacement}.`),
     ),
     speedUps: distinct("speedUps", report.speed_up ? [report.speed_up.toFixed(2)] : []),
-    verdicts: distinct("verdicts", report.verdict ? [verdictText(report.verdict)] : []),
+    verdicts: [...new Map(verdicts.map((verdict) => [verdict.stock_ms ?? verdict.not_compared, verdict])).values()],
     steppedAside: distinct("steppedAside", report.stepped_aside ? [report.stepped_aside] : []),
     worst_error: Math.max(total.worst_error ?? 0, report.worst_error ?? 0),
     checked_calls: sum("checked_calls"),
@@ -29,12 +30,6 @@ export function added(total, report) {
     reasons: distinct("reasons", report.reasons),
     fallbacks: { ...total.fallbacks, ...report.fallbacks },
   };
-}
-
-function verdictText({ not_compared, ms, stock_ms, speed_up, moved }) {
-  if (not_compared) return `Not compared with stock: ${not_compared}.`;
-  const times = `${ms.toFixed(0)} ms, stock ${stock_ms.toFixed(0)} ms`;
-  return `Whole model: ${speed_up.toFixed(2)}× stock speed (${times}), output moved by ${(100 * moved).toFixed(2)}%`;
 }
 
 /** Which of torch's kernels ran is worth knowing; the tile sizes of ours are not. */

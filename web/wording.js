@@ -1,27 +1,73 @@
-// A node's status as lines of [tone, text].
+// A node's status as lines of [tone, text]: a lead that says whether it got faster, and details that fold out.
 
 import { sentence } from "./elements.js";
 
 const BEFORE_A_RUN = {
-  attention: "After a sampler has run, this shows which kernels it used.",
-  compile: "After a sampler has run, this shows what was compiled.",
+  attention: "After a run, this shows whether it got faster.",
+  compile: "After a run, this shows whether it got faster.",
   compare: "Run the workflow to see the comparison.",
 };
+const WITHOUT_FIGURES = {
+  finished: [
+    ["main", "Not used in this run."],
+    ["muted", "It is bypassed, no sampler gets its model, or ComfyUI had the result already."],
+  ],
+  failed: [["main", "This run failed."]],
+  cancelled: [["main", "This run was cancelled."]],
+};
+const WOULD_HELP = {
+  attention: "Larger pictures and longer videos gain more. The SagePatch tab says if a faster kernel is missing.",
+  compile: "Compiling gains most on large models that fit in the card's memory.",
+};
+const NO_GAIN = "it gains nothing here: "; // As the supervisor begins that reason.
 
-export function linesFor(kind, { progress, total }) {
-  if (progress) return [["main", sentence(progress)]];
-  if (!total) return [["muted", BEFORE_A_RUN[kind]]];
-  if (kind === "compare") return compare(total);
-  // A status that an earlier version has stored lacks these two.
-  const { verdicts = [], steppedAside = [] } = total;
+export function statusFor(kind, { progress, total, state, error }) {
+  if (progress) return { lead: [["main", sentence(progress)]] };
+  if (error) return { lead: [["warning", error]] };
+  if (!total) return { lead: WITHOUT_FIGURES[state] ?? [["muted", BEFORE_A_RUN[kind]]] };
+  if (kind === "compare") return { lead: total.text.split("\n").map((text, place) => [place ? "plain" : "main", text]) };
+
   const didNothing = !Object.keys(total.kernels).length && !total.compiled_calls && !total.eager_calls;
-  const notes = total.notes.map((note) => [didNothing ? "plain" : "muted", note]);
+  const lead = total.steppedAside.flatMap((why) => steppedAside(kind, why, total.verdicts));
+  if (!didNothing) lead.unshift(...total.verdicts.map(verdictLine));
+  else if (!lead.length) lead.push(["warning", "0 calls: the patch had no effect."]);
+  lead.push(...total.redone.map((text) => ["warning", text]), ...total.notes.map((note) => ["plain", note]));
+  lead.push(...Object.entries(total.fallbacks).map(([block, why]) => ["warning", `${block} runs uncompiled: ${why}.`]));
+  return { lead, details: didNothing ? [] : [...{ attention, compile }[kind](total), ...total.verdicts.flatMap(moved)] };
+}
+
+/** For where there is room for little: a gain outweighs another node's lack of one, and what is said twice is said once. */
+export function leadOfAll(statuses) {
+  const told = statuses.filter(([kind, status]) => kind !== "compare" && Object.values(status).some(Boolean));
+  const atWork = told.filter(([, { total, progress, error }]) => progress || error || (total && !gainsNothing(total)));
+  const withFigures = told.filter(([, { total }]) => total);
+  const chosen = [atWork, withFigures, told].find((some) => some.length) ?? [];
+  const lines = chosen.flatMap(([kind, status]) => statusFor(kind, status).lead);
+  return [...new Map(lines.filter(([tone]) => tone === "main" || tone === "warning").map((line) => [line[1], line])).values()];
+}
+
+const gainsNothing = ({ steppedAside }) => steppedAside.some((why) => why.startsWith(NO_GAIN));
+
+function steppedAside(kind, why, verdicts) {
+  if (!why.startsWith(NO_GAIN)) return [["warning", `Stepped aside: ${why}.`]];
+  const anotherGains = verdicts.some(({ speed_up }) => speed_up > 1);
   return [
-    ...(didNothing && steppedAside.length ? [] : { attention, compile }[kind](total)),
-    ...steppedAside.map((why) => ["main", `Stepped aside: ${why}.`]),
-    ...verdicts.map((text) => ["plain", text]),
-    ...notes,
+    ["main", anotherGains ? "No gain from this node, so it stepped aside." : "No gain here, so ComfyUI runs as usual."],
+    ["plain", sentence(`${why.slice(NO_GAIN.length)}.`)],
+    ["muted", WOULD_HELP[kind]],
   ];
+}
+
+function verdictLine({ not_compared, ms, stock_ms, speed_up, calls_in_a_step }) {
+  if (not_compared) return ["main", `At work, but not timed against stock: ${not_compared}.`];
+  const seconds = (time) => ((time *= calls_in_a_step / 1000) < 0.1 ? time.toFixed(3) : time.toFixed(time < 10 ? 2 : 1));
+  const times = `${seconds(ms)} s a step, was ${seconds(stock_ms)}`;
+  if (speed_up >= 1.005) return ["main", `${speed_up.toFixed(speed_up < 1.5 ? 2 : 1)}× faster: ${times}.`];
+  return ["warning", `No faster than stock: ${times}. With \`backend\` at auto, a node that gains nothing steps aside.`];
+}
+
+function moved({ moved }) {
+  return moved === undefined ? [] : [["plain", `The model's output is ${(100 * moved).toFixed(2)}% from stock's`]];
 }
 
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
@@ -34,21 +80,18 @@ function share(part, whole) {
 function attention(total) {
   const kernels = Object.entries(total.kernels).sort(([, a], [, b]) => b - a);
   const calls = kernels.reduce((sum, [, count]) => sum + count, 0);
-  if (!calls) return [["warning", "0 calls: the patch had no effect."]];
   const allExact = kernels.every(([name]) => /^(native|flash)/.test(name));
   return [
-    ...kernels.map(([name, count]) => ["main", `${name}: ${share(count, calls)} of ${counted(calls, "call")}`]),
-    ["plain", `Attention speed: ${speed(total.speedUps)}`],
+    ...kernels.map(([name, count]) => ["plain", `${name}: ${share(count, calls)} of ${counted(calls, "call")}`]),
+    ...(total.speedUps.length ? [["plain", `Attention alone: ${speed(total.speedUps)}`]] : []),
     ["plain", `Worst error: ${error(total, allExact)}`],
-    ...total.redone.map((text) => ["warning", text]),
     ...Object.entries(total.passedOver).map(([why, count]) => ["muted", `${counted(count, "call")} passed over ${why}.`]),
   ];
 }
 
 function speed(speedUps) {
-  if (!speedUps.length) return "not measured";
   const ends = new Set([Math.min(...speedUps), Math.max(...speedUps)]);
-  return `${[...ends].map((end) => `${end.toFixed(2)}×`).join(" to ")} that of ComfyUI's own`;
+  return `${[...ends].map((end) => `${end.toFixed(2)}×`).join(" to ")} the speed of ComfyUI's own`;
 }
 
 function error({ checked_calls, worst_error }, allExact) {
@@ -62,12 +105,7 @@ function compile(total) {
     ? `${counted(total.graphs, "new graph")} in ${total.seconds.toFixed(1)} s: ${total.reasons.join("; ")}`
     : "No new graphs, no time spent compiling";
   return [
-    ["main", `Compiled: ${total.compiled_calls.toLocaleString("en")} of ${counted(calls, "block call")}`],
+    ["plain", `Compiled: ${total.compiled_calls.toLocaleString("en")} of ${counted(calls, "block call")}`],
     ["plain", graphs],
-    ...Object.entries(total.fallbacks).map(([block, why]) => ["warning", `${block} runs uncompiled: ${why}.`]),
   ];
-}
-
-function compare({ text }) {
-  return text.split("\n").map((line) => ["plain", line]);
 }

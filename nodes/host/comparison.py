@@ -2,25 +2,26 @@
 
 import math
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import comfy.utils
+import scipy.special
 import torch
-from comfy.model_patcher import ModelPatcher
 from comfy.sd import VAE
 from torch import Tensor
 
+from ...runtime.current import with_current
 from ...runtime.errors import BadInputError
 from .editor import notices
-from .timed_sampling import Latent, Sampled, Sampling, sample
+from .timed_sampling import Latent, Sampled, Sampling, WithGuider, sample
 
 WARM_UP_STEPS = 2
-FEWEST_TIMED_STEPS = 4
+FEWEST_TIMED_STEPS = 2
 SHORTEST_SECONDS = 1.0  # Both runs together. Less is at the mercy of whatever else the machine does.
 DRIFT = 0.03  # A GPU's clock moves a step's time by about this much from run to run.
-STANDARD_ERRORS = 3
+CONFIDENCE = 0.99
 DIFFERENCE_GAIN = 8
-MOST_PICTURES = 6
+MOST_PICTURES = 25
 
 
 @dataclass
@@ -31,34 +32,44 @@ class Comparison:
     pictures: Tensor | None  # Each holds A, B and their difference, side by side.
 
 
-def compare(model_a: ModelPatcher, model_b: ModelPatcher, sampling: Sampling, vae: VAE | None) -> Comparison:
-    shapes = [tuple(sampling.start_for(model).shape) for model in (model_a, model_b)]
-    if shapes[0] != shapes[1]:
-        raise BadInputError(
-            f"model_a makes latents of shape {shapes[0]} and model_b {shapes[1]}, which cannot be compared. "
-            "Connect two models of one family."
-        )
-    warm_up = replace(sampling, steps=min(WARM_UP_STEPS, sampling.steps))
-    bar = comfy.utils.ProgressBar(2 * (warm_up.steps + sampling.steps))
+def compare(side_a: Sampling, side_b: Sampling, vae: VAE | None) -> Comparison:
+    _require_one_family(side_a, side_b)
+    warm_up = min(WARM_UP_STEPS, side_a.steps)
+    bar = comfy.utils.ProgressBar(2 * (warm_up + side_a.steps))
 
-    def measured(name: str, model: ModelPatcher) -> Sampled:
+    def measured(name: str, side: Sampling) -> Sampled:
         # Each is timed right after its own warm-up, since the other may push its weights out.
         notices.progress(f"warming up model {name}.", "compare")
-        sample(model, warm_up, lambda: bar.update(1))
+        sample(side, warm_up, lambda: bar.update(1))
         notices.progress(f"timing model {name}.", "compare")
-        return sample(model, sampling, lambda: bar.update(1))
+        return sample(side, side.steps, lambda: bar.update(1))
 
     with notices.speaking_for({"compare": notices.executing_node()}):
-        a, b = measured("A", model_a), measured("B", model_b)
-    lines = [_cost("A", a), _cost("B", b), _speed_verdict(a.step_seconds, b.step_seconds), _latent_error(a, b)]
+        with with_current(without_flag=True):
+            a = measured("A", side_a)
+        b = measured("B", side_b)
+    lines = [_speed_verdict(a.step_seconds, b.step_seconds), _cost("A", a), _cost("B", b), _latent_error(a, b)]
     pictures = None
     if vae is not None:
         frames_a, frames_b = _decoded(vae, a.latent), _decoded(vae, b.latent)
         pictures = _side_by_side(frames_a, frames_b)
-        some = f"{len(pictures)} of {len(frames_a)} are shown. " if len(pictures) < len(frames_a) else ""
-        lines += [_picture_error(frames_a, frames_b), f"{some}Left to right: A, B, difference ×{DIFFERENCE_GAIN}."]
+        lines.append(_picture_error(frames_a, frames_b))
+        if len(pictures) < len(frames_a):
+            lines.append(f"{len(pictures)} of {len(frames_a)} pictures are shown, evenly spaced.")
     notices.log.info("SagePatch comparison:\n  %s", "\n  ".join(lines))
     return Comparison(a.latent, b.latent, "\n".join(lines), pictures)
+
+
+def _require_one_family(a: Sampling, b: Sampling) -> None:
+    one, other = a.model.model, b.model.model
+    # Each guider brings its own prompt, so there the latent alone must suit both.
+    share_a_prompt = isinstance(a, WithGuider) or isinstance(one, type(other)) or isinstance(other, type(one))
+    if not share_a_prompt or type(one.latent_format) is not type(other.latent_format):
+        names = (type(model.model_config).__name__ for model in (one, other))
+        raise BadInputError(
+            "A is a {} model and B a {} model, which cannot be compared. ".format(*names)
+            + "Connect two models of one family."
+        )
 
 
 def _cost(name: str, run: Sampled) -> str:
@@ -69,15 +80,17 @@ def _cost(name: str, run: Sampled) -> str:
 
 
 def _speed_verdict(a: list[float], b: list[float]) -> str:
-    too_short = "This run was too short to tell the speeds apart. Use more steps or a larger size."
-    if min(len(a), len(b)) < FEWEST_TIMED_STEPS or sum(a) + sum(b) < SHORTEST_SECONDS:
-        return too_short
+    if (count := min(len(a), len(b))) < FEWEST_TIMED_STEPS or sum(a) + sum(b) < SHORTEST_SECONDS:
+        return "This run was too short to tell the speeds apart. Use more steps or a larger size."
     mean_a, mean_b = statistics.fmean(a), statistics.fmean(b)
-    doubt = STANDARD_ERRORS * math.sqrt(statistics.variance(a) / len(a) + statistics.variance(b) / len(b))
+    standard_error = math.sqrt(statistics.variance(a) / len(a) + statistics.variance(b) / len(b))
+    doubt = float(scipy.special.stdtrit(count - 1, CONFIDENCE)) * standard_error  # Student's t.
     if abs(mean_a - mean_b) > max(doubt, DRIFT * mean_a):
         ratio = max(mean_a, mean_b) / min(mean_a, mean_b)
         return f"{'B' if mean_b < mean_a else 'A'} is {ratio:.2f}× as fast as {'A' if mean_b < mean_a else 'B'}."
-    return too_short if doubt > DRIFT * mean_a else f"A and B are equally fast, to within {DRIFT:.0%}."
+    if doubt > DRIFT * mean_a:
+        return "The steps' times vary too much to tell the speeds apart. Close other programs, or use more steps."
+    return f"A and B are equally fast, to within {DRIFT:.0%}."
 
 
 def _parts(latent: Latent) -> list[Tensor]:

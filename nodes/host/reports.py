@@ -26,6 +26,7 @@ class Supervised:
     supervisor: Supervisor
     attention: AttentionPart | None = None
     compile: CompilePart | None = None
+    calls_in_a_step: int = 1  # More with a sampler such as Heun, or where the halves of guidance run apart.
 
 
 def publish(kinds: Sequence[str], models: Sequence[Supervised], training: bool, error: BaseException | None) -> None:
@@ -66,7 +67,8 @@ def _verdict(supervised: Supervised) -> dict[str, Any]:
     if (verdict := supervisor.verdict) is None:
         return {"not_compared": supervisor.not_compared or "it could not be set up"}
     speed_up = verdict.stock_ms / verdict.ms
-    return {"ms": verdict.ms, "stock_ms": verdict.stock_ms, "speed_up": speed_up, "moved": verdict.moved}
+    times = {"ms": verdict.ms, "stock_ms": verdict.stock_ms, "calls_in_a_step": supervised.calls_in_a_step}
+    return {**times, "speed_up": speed_up, "moved": verdict.moved}
 
 
 def _in_one_line(verdict: dict[str, Any]) -> str:

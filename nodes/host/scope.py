@@ -1,5 +1,6 @@
 """The one scope of all our nodes: their settings on a model, and a supervisor for each model in a sampling run."""
 
+import collections
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -71,8 +72,6 @@ def patches_of(model: ModelPatcher) -> Patches:
 def patched(model: ModelPatcher, **settings: Any) -> ModelPatcher:
     """A clone. A later node's settings replace those of an earlier node of its kind."""
     clone, patches, node = model.clone(), patches_of(model), notices.executing_node()
-    for kind in settings.keys() - {"timed"}:
-        notices.patched(kind, node)
     clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
     patches = replace(patches, **settings, nodes=patches.nodes | dict.fromkeys(settings, node))
     clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, patches)
@@ -118,12 +117,16 @@ class Scope:
         self.models: dict[BaseModel, Supervised] = {}
         self.until_run_ends = contextlib.ExitStack()
         self.is_training = False
+        self._steps, self._calls = 0, collections.Counter[BaseModel]()
 
     def report(self, error: BaseException | None) -> None:
         with notices.speaking_for(self._patches.nodes):
             kinds = [kind for kind in ("attention", "compile") if getattr(self._patches, kind)]
+            for model, supervised in self.models.items():
+                supervised.calls_in_a_step = max(1, round(self._calls[model] / self._steps)) if self._steps else 1
             publish(kinds, list(self.models.values()), self.is_training, error)
         self.models.clear()
+        self._calls.clear()
 
     def around_sampler(self, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
         if not (self._patches.attention or self._patches.compile):
@@ -131,6 +134,7 @@ class Scope:
         with notices.optional("scanning a step's output while the next one runs"):
             guider, _, extra, *_ = args
             self._only_comfyui_samples = only_comfyui_samples(guider, executor.class_obj, extra["model_options"])
+        self._steps += len(args[1]) - 1
         # The sigmas and the options. No sampler writes to the noise or the latent, which inpainting reads at each step.
         saved, self._may_begin_again = SavedInputs(args[1:3]), True
         try:
@@ -145,10 +149,12 @@ class Scope:
         # A model whose parts are suspected stays without them. The others start afresh, and wait for each scan.
         self.models = {model: each for model, each in self.models.items() if each.supervisor.suspects}
         saved.restore()
+        self._calls.clear()
         return executor(*args, **kwargs)
 
     def around_model(self, executor: WrapperExecutor, *args: Any, **conditions: Any) -> Tensor:
         model, supervised = executor.class_obj, self.models.get(executor.class_obj)
+        self._calls[model] += 1
         with contextlib.ExitStack() as stack:
             if self._actions and model not in self._guarded:
                 self._guarded.add(model)

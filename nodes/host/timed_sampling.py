@@ -1,4 +1,4 @@
-"""Samples as KSampler does, and measures each step's time and the peak of memory."""
+"""Samples as ComfyUI's own nodes do, and measures each step's time and the peak of memory."""
 
 import contextlib
 import itertools
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import comfy.model_management
 import comfy.sample
 import psutil
 import torch
@@ -19,10 +20,24 @@ RATIOS = ("downscale_ratio_spacial", "downscale_ratio_temporal")
 POLL_SECONDS = 0.01
 
 
-@dataclass(frozen=True)
 class Sampling:
-    """KSampler's inputs, but for the model."""
+    """One side of a comparison."""
 
+    model: ModelPatcher
+    latent_image: Latent
+    steps: int
+
+    def start(self) -> Tensor:
+        ratios = (self.latent_image.get(name) for name in RATIOS)
+        return comfy.sample.fix_empty_latent_channels(self.model, self.latent_image["samples"], *ratios)
+
+    def run(self, steps: int, callback: Callable[..., None]) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass
+class AsKSampler(Sampling):
+    model: ModelPatcher
     positive: Any
     negative: Any
     latent_image: Latent
@@ -33,9 +48,38 @@ class Sampling:
     scheduler: str
     denoise: float
 
-    def start_for(self, model: ModelPatcher) -> Tensor:
-        ratios = (self.latent_image.get(name) for name in RATIOS)
-        return comfy.sample.fix_empty_latent_channels(model, self.latent_image["samples"], *ratios)
+    def run(self, steps: int, callback: Callable[..., None]) -> Tensor:
+        start = self.start()
+        noise = comfy.sample.prepare_noise(start, self.seed, self.latent_image.get("batch_index"))
+        return comfy.sample.sample(
+            self.model, noise, steps, self.cfg, self.sampler_name, self.scheduler, self.positive, self.negative, start,
+            denoise=self.denoise, noise_mask=self.latent_image.get("noise_mask"), callback=callback, disable_pbar=True,
+            seed=self.seed,
+        )  # fmt: skip
+
+
+@dataclass
+class WithGuider(Sampling):
+    """As SamplerCustomAdvanced samples."""
+
+    guider: Any
+    noise: Any
+    sampler: Any
+    sigmas: Tensor
+    latent_image: Latent
+
+    def __post_init__(self) -> None:
+        self.model, self.steps = self.guider.model_patcher, max(len(self.sigmas) - 1, 0)
+
+    def run(self, steps: int, callback: Callable[..., None]) -> Tensor:
+        start = self.start()
+        noise = self.noise.generate_noise({**self.latent_image, "samples": start})
+        samples = self.guider.sample(
+            noise, start, self.sampler, self.sigmas[: steps + 1].clone(),
+            denoise_mask=self.latent_image.get("noise_mask"), callback=callback, disable_pbar=True,
+            seed=self.noise.seed,
+        )  # fmt: skip
+        return samples.to(comfy.model_management.intermediate_device())
 
 
 @dataclass
@@ -52,31 +96,15 @@ class Sampled:
     memory: Memory
 
 
-def sample(model: ModelPatcher, sampling: Sampling, after_step: Callable[[], None]) -> Sampled:
-    start, clock = sampling.start_for(model), _Clock(model.load_device)
-    noise = comfy.sample.prepare_noise(start, sampling.seed, sampling.latent_image.get("batch_index"))
+def sample(sampling: Sampling, steps: int, after_step: Callable[[], None]) -> Sampled:
+    clock = _Clock(device := sampling.model.load_device)
 
     def callback(*_: object) -> None:
         clock.mark()
         after_step()
 
-    with _watching_memory(model.load_device) as memory:
-        samples = comfy.sample.sample(
-            model,
-            noise,
-            sampling.steps,
-            sampling.cfg,
-            sampling.sampler_name,
-            sampling.scheduler,
-            sampling.positive,
-            sampling.negative,
-            start,
-            denoise=sampling.denoise,
-            noise_mask=sampling.latent_image.get("noise_mask"),
-            callback=callback,
-            disable_pbar=True,
-            seed=sampling.seed,
-        )
+    with _watching_memory(device) as memory:
+        samples = sampling.run(steps, callback)
     latent = {name: value for name, value in sampling.latent_image.items() if name not in RATIOS}
     return Sampled({**latent, "samples": samples}, clock.intervals(), memory)
 

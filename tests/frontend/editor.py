@@ -121,19 +121,19 @@ class Editor:
         }"""
         assert self.page.evaluate(script, [target, {name: list(source) for name, source in sources.items()}])
 
-    def run(self):
+    def run(self, ending="execution_success"):
         """Presses Run and waits for the end. Returns the nodes that the host's cache answered for."""
         script = """() => {
             window.runEnded = undefined;
             app.api.addEventListener("execution_cached", ({ detail }) => (window.cached = detail), { once: true });
-            for (const end of ["execution_success", "execution_error"]) {
-                app.api.addEventListener(end, ({ detail }) => (window.runEnded = detail), { once: true });
+            for (const end of ["execution_success", "execution_error", "execution_interrupted"]) {
+                app.api.addEventListener(end, ({ detail }) => (window.runEnded = { end, ...detail }), { once: true });
             }
         }"""
         self.page.evaluate(script)
         self.page.get_by_test_id("queue-button").click()
         ended = self.page.wait_for_function("() => window.runEnded", timeout=RUN_MS, polling=100).json_value()
-        assert "exception_message" not in ended, ended
+        assert ended["end"] == ending, ended
         return self.page.evaluate("cached.nodes")
 
     def find(self, kind):
@@ -180,6 +180,16 @@ class Editor:
 
     def status(self, kind):
         return self.page.locator(f".sagepatch-status[data-kind={kind}]:visible")
+
+    def expect_badge(self, node, pattern):
+        if self.renderer == "newer":
+            expect(self.page.locator(f'[data-node-id="{node}"]').get_by_text(re.compile(pattern))).to_be_visible()
+        script = """([id, pattern]) => {
+            const badges = app.rootGraph.getNodeById(id).badges.map((badge) => (badge.call ? badge() : badge));
+            const ours = badges.filter(({ text }) => text?.startsWith("SagePatch:"));
+            return ours.length === 1 && new RegExp(pattern).test(ours[0].text);
+        }"""
+        self.page.wait_for_function(script, arg=[node, pattern], timeout=30_000)
 
     def toasts(self):
         return self.page.locator(TOAST).filter(has_text="SagePatch")

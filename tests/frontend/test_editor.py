@@ -3,6 +3,7 @@
 Set SAGEPATCH_SCREENSHOTS to a folder to keep a picture of each test's end.
 """
 
+import io
 import itertools
 import json
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from PIL import Image, ImageChops
 from playwright.sync_api import expect
 
 from sagepatch.cli.comfyui import PACK
@@ -27,6 +29,9 @@ EXAMPLES = {
 
 def on(*editors):
     return pytest.mark.parametrize("editor", editors, indirect=True)
+
+
+BOTH_FRONT_ENDS = on("pinned-classic", "newest-newer")
 
 
 def read(file):
@@ -89,37 +94,6 @@ def test_shares_add_up_over_a_prompts_samplers(editor):
     expect(editor.toasts()).to_have_count(0)
 
 
-def test_a_measured_speed_up_and_a_fallback_are_worded(editor):
-    """Only a GPU has kernels to time against each other, so this report is handed to the page."""
-    node = editor.add("SagePatchAttention", 400, 100)
-    report = {
-        "shapes": [{"kernel": "triton_fp8/64x128", "calls": 1200}, {"kernel": "native/cudnn", "calls": 3}],
-        "passed_over": [{"backend": "sage", "reason": "it takes no mask", "calls": 3}],
-        "speed_up": 2.304,
-        "verdict": {"ms": 500.2, "stock_ms": 900.4, "speed_up": 1.8, "moved": 0.0123},
-    }
-    script = """([node, report]) => app.api.dispatchCustomEvent(
-        "sagepatch.status", { workflow: app.rootGraph.id, prompt: "1", kind: "attention", node, report })"""
-    editor.page.evaluate(script, [node, report])
-    for words in ("triton_fp8: >99% of 1,203", "cudnn: <1%", "2.30×", "3 calls passed over sage: it takes no mask."):
-        expect(editor.status("attention")).to_contain_text(words)
-    expect(editor.status("attention")).to_contain_text(
-        "1.80× stock speed (500 ms, stock 900 ms), output moved by 1.23%"
-    )
-
-
-@pytest.mark.parametrize("kind", ["attention", "compile"])
-def test_a_node_that_steps_aside_says_why_and_only_a_fault_raises_a_toast(editor, kind):
-    node = editor.add(f"SagePatch{kind.title()}", 400, 100)
-    script = """([node, kind, prompt, report, needs_attention]) => app.api.dispatchCustomEvent(
-        "sagepatch.status", { workflow: app.rootGraph.id, prompt, kind, node, report, needs_attention })"""
-    for why, is_fault in (("it gains nothing here", False), ("it ran out of memory", True)):
-        editor.page.evaluate(script, [node, kind, why, {"shapes": [], "stepped_aside": why}, is_fault])
-        expect(editor.status(kind)).to_have_text(f"Stepped aside: {why}.")
-        expect(editor.toasts()).to_have_count(int(is_fault))
-    expect(editor.toasts()).to_contain_text("It ran out of memory.")
-
-
 def test_a_status_finds_its_own_node_and_workflow(editor):
     graph = patched_flux(editor)
     editor.run()
@@ -140,7 +114,163 @@ def test_a_status_finds_its_own_node_and_workflow(editor):
     editor.start_afresh("classic")
     assert patched_flux(editor).attention == graph.attention
     editor.open(editor.exported()[0])
-    expect(editor.status("attention")).to_contain_text("After a sampler has run")
+    expect(editor.status("attention")).to_contain_text("After a run")
+
+
+def in_a_subgraph(editor, *nodes):
+    script = (
+        """ids => app.rootGraph.convertToSubgraph(new Set(ids.map((id) => app.rootGraph.getNodeById(id)))).node.id"""
+    )
+    return editor.page.evaluate(script, nodes)
+
+
+def replay(editor, *reports):
+    """Runs a node that publishes each (node, kind, name) of the reports that were recorded on a GPU."""
+    node = editor.find("RecordedReports") or editor.add("RecordedReports", 1200, 0)
+    editor.set(node, reports=json.dumps(reports))
+    editor.run()
+
+
+@BOTH_FRONT_ENDS
+def test_reports_from_a_gpu_lead_with_the_verdict(editor):
+    recorded = read(SAVED / "gpu-reports.json")
+    attention, compiled = editor.add("SagePatchAttention", 0, 100), editor.add("SagePatchCompile", 500, 100)
+    lead = {kind: editor.status(kind).locator(".sagepatch-lines > div") for kind in ("attention", "compile")}
+
+    replay(editor, *((node, kind, "gain") for node, kind in ((attention, "attention"), (compiled, "compile"))))
+    verdict = recorded["gain"]["attention"]["verdict"]
+    said = (
+        f"{verdict['speed_up']:.1f}× faster: {verdict['ms'] / 1000:.2f} s a step, was {verdict['stock_ms'] / 1000:.2f}."
+    )
+    expect(lead["attention"]).to_have_text([said])
+    expect(kernel := editor.status("attention").get_by_text(re.compile("triton_fp8: 50% of"))).to_be_hidden()
+    editor.status("attention").get_by_text("Details").click()
+    expect(kernel).to_be_visible()
+
+    replay(editor, *((node, kind, "no gain") for node, kind in ((attention, "attention"), (compiled, "compile"))))
+    no_gain = ["No gain here, so ComfyUI runs as usual.", re.compile(r"A model call takes \d+ ms with it and \d+ ms")]
+    expect(lead["attention"]).to_contain_text([*no_gain, "longer videos gain more"])
+    expect(lead["compile"]).to_contain_text([*no_gain, "Compiling gains most"])
+    expect(editor.toasts()).to_have_count(0)
+
+    replay(editor, (attention, "attention", "redone"))
+    expect(lead["attention"].last).to_contain_text(re.compile(r"triton_fp8 .+ in block \d.+ Redone with"))
+    expect(editor.toasts()).to_contain_text("redid a layer")
+    expect(lead["compile"].first).to_have_text("Not used in this run.")
+
+
+@on("pinned-classic", "pinned-newer", "newest-classic", "newest-newer")
+def test_the_verdict_shows_on_a_subgraph_and_under_the_launch_flag(editor):
+    attention, compiled = editor.add("SagePatchAttention", 0, 100), editor.add("SagePatchCompile", 500, 100)
+    outer = in_a_subgraph(editor, attention, compiled)
+    inner = editor.page.evaluate("id => app.rootGraph.getNodeById(id).subgraph.nodes.map((node) => node.id)", outer)
+    replay(editor, (f"{outer}:{inner[0]}", "attention", "gain"), (f"{outer}:{inner[1]}", "compile", "gain"))
+    editor.expect_badge(outer, r"SagePatch: [\d.]+× faster: [\d.]+ s a step, was [\d.]+\.\s*$")
+    assert "sagepatch_status" not in json.dumps(editor.exported()) and "faster" not in json.dumps(editor.exported())
+    expect(editor.toasts()).to_have_count(0)
+
+    for number in range(2):
+        replay(editor, *[(None, "attention", "gain")] * (number + 1))
+        expect(editor.toasts()).to_have_text(re.compile(r"--use-sage-attention\s*[\d.]+× faster: "))
+    editor.expect_badge(outer, "SagePatch: Not used in this run.")
+
+
+@BOTH_FRONT_ENDS
+def test_a_status_belongs_to_one_run(editor):
+    graph, status = patched_flux(editor), editor.status("attention")
+    editor.run()
+    expect(status).to_contain_text("100% of 4 calls")
+    first_run = editor.exported()[0]
+
+    for fault, ending, said in (
+        ("fails", "error", "This run failed."),
+        ("is cancelled", "interrupted", "was cancelled."),
+    ):
+        editor.set(graph.source, fault=fault)
+        editor.run(f"execution_{ending}")
+        expect(status).to_have_text(re.compile(f"{said}$"))
+        editor.page.keyboard.press("Escape")
+
+    editor.set(graph.source, fault="none")
+    editor.set(graph.attention, exact_blocks="0 -1")
+    editor.run("execution_error")
+    expect(status).to_contain_text('exact_blocks has "-1", but blocks are counted from 0 to 3')
+    editor.page.keyboard.press("Escape")
+
+    editor.set(graph.attention, exact_blocks="")
+    editor.set(graph.sampler, steps=2)
+    editor.run()
+    expect(status).to_contain_text("100% of 8 calls")
+    editor.wire(graph.sampler, model=(graph.source, 0))
+    editor.run()
+    expect(status).to_contain_text("Not used in this run.")
+
+    editor.page.evaluate("workflow => app.loadGraphData(workflow, true, true, 'first picture')", first_run)
+    expect(status).to_contain_text("After a run")
+
+
+@BOTH_FRONT_ENDS
+def test_compare_wipes_between_pictures_that_belong_to_its_run(editor):
+    loader = editor.add("SmallCheckpoint", 0, 0, family="wan")
+    changed = editor.add("PlantedFault", 0, 200, fault="result 5% larger")
+    inputs = editor.add("SagePatchRandomInputs", 0, 400, name="small-wan")
+    compare = editor.add("SagePatchCompare", 500, -100, steps=1, cfg=1)
+    editor.wire(changed, model=(loader, 0))
+    wires = {"positive": (inputs, 0), "negative": (inputs, 0), "latent_image": (inputs, 1)}
+    editor.wire(compare, model_a=(loader, 0), model_b=(changed, 0), vae=(loader, 2), **wires)
+    editor.run()
+    status = editor.status("compare")
+    expect(status.locator(".sagepatch-label:visible")).to_have_text(["B", "A"])
+    stage, looks = status.locator(".sagepatch-stage"), []
+    for name, value in (("Wipe", "100"), ("Wipe", "0"), ("Frame", "4")):
+        status.get_by_label(name).fill(value)
+        stage.evaluate("stage => Promise.all([...stage.querySelectorAll('img')].map((img) => img.decode()))")
+        looks.append(
+            Image.open(io.BytesIO(stage.screenshot())).convert("RGB").resize((100, 100)).crop((20, 20, 80, 80))
+        )
+    assert all(ImageChops.difference(*pair).getbbox() for pair in itertools.pairwise(looks))
+    assert stage.evaluate("stage => stage.offsetWidth") > 450
+
+    editor.page.evaluate(
+        "id => { const node = app.rootGraph.getNodeById(id); node.disconnectInput(node.findInputSlot('vae')); }",
+        compare,
+    )
+    editor.set(changed, fault="none")
+    editor.run()
+    expect(status).to_contain_text("The latents are identical")
+    expect(editor.page.locator("img[src*='/view?']:visible")).to_have_count(0)
+    assert not editor.page.evaluate("id => app.rootGraph.getNodeById(id).imgs?.length", compare)
+
+
+@BOTH_FRONT_ENDS
+def test_a_long_status_stays_in_its_node_and_off_the_one_below(editor):
+    attention = editor.add("SagePatchAttention", 0, 0)
+    height = editor.page.evaluate("id => app.rootGraph.getNodeById(id).size[1]", attention)
+    below = editor.add("KSampler", 0, height + 90)
+    replay(editor, (attention, "attention", "redone"))
+    editor.status("attention").get_by_text("Details").dispatch_event("click")
+    box = editor.status("attention")
+    editor.page.wait_for_function("box => box.scrollHeight > box.clientHeight + 20", arg=box.element_handle())
+    editor.page.wait_for_timeout(500)
+    script = """([upper, lower]) => {
+        const [one, other] = [upper, lower].map((id) => app.rootGraph.getNodeById(id));
+        const onPage = (y) => app.canvasPosToClientPos([0, y])[1];
+        return [onPage(one.pos[1] + one.size[1]), onPage(other.pos[1] - LiteGraph.NODE_TITLE_HEIGHT)];
+    }"""
+    foot, next_title = editor.page.evaluate(script, [attention, below])
+    assert box.evaluate("box => box.getBoundingClientRect().bottom") <= foot + 1 <= next_title
+
+
+@BOTH_FRONT_ENDS
+def test_the_words_that_people_search_for(editor):
+    editor.double_click(700, 400)
+    dialog = editor.page.get_by_role("dialog")
+    for words in ("sage", "torch compile", "flash", "triton", "faster"):
+        dialog.locator("input[type=text]").first.fill("KSampler")
+        expect(dialog.get_by_role("option").first).to_contain_text("KSampler")
+        dialog.locator("input[type=text]").first.fill(words)
+        expected = "Compile Model" if "compile" in words else "Sage Attention Patch"
+        expect(dialog.get_by_role("option").first).to_contain_text(expected, timeout=10_000)
 
 
 def test_a_node_opens_its_help_page(editor):
@@ -222,7 +352,7 @@ def test_the_panel_shows_and_copies_the_doctors_findings(editor):
     assert editor.page.evaluate("navigator.clipboard.readText()").splitlines() == report["text"].splitlines()
 
 
-@on("pinned-classic", "newest-newer")
+@BOTH_FRONT_ENDS
 def test_a_kjnodes_workflow_switches_to_our_nodes(editor):
     editor.open(read(SAVED / "kjnodes.json"))
     assert sorted(editor.missing_nodes()) == ["PathchSageAttentionKJ", "TorchCompileModelAdvanced"]
@@ -259,7 +389,7 @@ INSTALL_KJNODES = """() => {
 }"""
 
 
-@on("pinned-classic", "newest-newer")
+@BOTH_FRONT_ENDS
 def test_a_command_switches_installed_kjnodes_also_when_bypassed_or_in_a_subgraph(editor, request):
     editor.page.evaluate(INSTALL_KJNODES)
     request.addfinalizer(editor.reload)
@@ -273,7 +403,7 @@ def test_a_command_switches_installed_kjnodes_also_when_bypassed_or_in_a_subgrap
     for source, target in itertools.pairwise([graph.source, sage, bypassed, inner, graph.sampler]):
         editor.wire(target, model=(source, 0))
     editor.page.evaluate("id => { app.rootGraph.getNodeById(id).mode = 4; }", bypassed)
-    editor.page.evaluate("id => { app.rootGraph.convertToSubgraph(new Set([app.rootGraph.getNodeById(id)])); }", inner)
+    in_a_subgraph(editor, inner)
 
     editor.command("SagePatch.SwitchNodes")
     expect(editor.toasts()).to_contain_text(f"Switched 3 nodes. A setting of PathchSageAttentionKJ (#{wired}) comes")
@@ -308,7 +438,7 @@ def test_from_search_to_reload(editor, request):
     expect(editor.status("attention")).to_contain_text("triton_int8: 100% of 4 calls")
     expect(editor.status("attention")).to_contain_text(re.compile(r"Worst error: (?!0\.00)[01]\.\d\d% in \d checked"))
     expect(editor.status("compile")).to_contain_text("Compiled: 4 of 4 block calls")
-    expect(editor.status("compile")).to_contain_text(re.compile(r"Whole model: [\d.]+× stock speed"))
+    expect(editor.status("compile")).to_contain_text(re.compile(r"[\d.]+ s a step, was [\d.]+"))
     expect(editor.toasts()).to_contain_text("fp16 accumulation is on")
 
     editor.dismiss_toasts()
@@ -325,7 +455,7 @@ def test_from_search_to_reload(editor, request):
     saved = editor.save_as(request.node.callspec.id)
     assert "triton_int8" in saved and "calls" not in saved and "sagepatch_status" not in saved + json.dumps(before)
     editor.reload()
-    expect(editor.status("attention")).to_contain_text("triton_int8: 100% of 8 calls")
+    expect(editor.status("attention")).to_contain_text("After a run")
     assert editor.exported()[1] == before
 
     # The real doctor has a test of its own, and takes long.

@@ -45,8 +45,8 @@ def figure(text, pattern):
     return float(re.search(pattern.replace("#", r"(\d+\.\d+)"), text)[1])
 
 
-def pictures(server, output):
-    files = [server.folder / "temp" / image["filename"] for image in output["images"]]
+def pictures(server, output, key="images"):
+    files = [server.folder / "temp" / image["filename"] for image in output[key]]
     return numpy.stack([numpy.asarray(Image.open(file)) for file in files]) / 255
 
 
@@ -73,13 +73,35 @@ def test_a_planted_difference_is_measured(server, family, frames):
     assert figure(text, "PSNR #") == pytest.approx(-10 * math.log10(((a - b) ** 2).mean()), abs=0.5)
     cosine = (a * b).sum() / numpy.linalg.norm(a) / numpy.linalg.norm(b)
     assert 1 - figure(text, "cosine #") == pytest.approx(1 - cosine, rel=0.15)
-    left, middle, right = numpy.split(pictures(server, outputs["compare"]), 3, axis=2)
+    left, middle, right = numpy.split(pictures(server, outputs["compare"], "strips"), 3, axis=2)
     assert numpy.array_equal(left, a) and numpy.array_equal(middle, b)
     assert right.mean() > 0.02 and abs(right - (8 * abs(a - b)).clip(max=1)).max() <= 9 / 255
 
 
+def with_guiders(workflow):
+    """The same comparison in the form of SamplerCustomAdvanced."""
+    inputs = workflow["compare"]["inputs"]
+    prompts = {name: inputs[name] for name in ("positive", "negative", "cfg")}
+    schedule = {name: inputs[name] for name in ("scheduler", "steps", "denoise")}
+    wires = {name: [name, 0] for name in ("noise", "guider_a", "guider_b", "sigmas")}
+    nodes = {
+        "noise": ("RandomNoise", {"noise_seed": inputs["seed"]}),
+        "method": ("KSamplerSelect", {"sampler_name": inputs["sampler_name"]}),
+        "sigmas": ("BasicScheduler", {"model": inputs["model_a"], **schedule}),
+        **{f"guider_{side}": ("CFGGuider", {"model": inputs[f"model_{side}"], **prompts}) for side in "ab"},
+        "compare": ("SagePatchCompareGuiders", {**wires, "sampler": ["method", 0], "latent_image": ["inputs", 1]}),
+    }
+    return workflow | {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()}
+
+
+def test_the_form_with_guiders_gives_the_same_latents(server):
+    outputs = server.outputs_of(with_guiders(comparison("result 5% larger", steps=3)))
+    assert "Latent error: 5.000% of A." in outputs["compare"]["text"][0]
+    assert torch.equal(server.saved_latent(outputs["a"]), server.saved_latent(outputs["stock"]))
+
+
 def test_a_slower_model_is_told_apart(server):
-    text = text_of(server, comparison("0.4 s a step", steps=7))
+    text = text_of(server, comparison("0.4 s a step", steps=4))
     assert figure(text, "A: # ms") < 400 <= figure(text, "B: # ms") < 800
     ratio = figure(text, "B: # ms") / figure(text, "A: # ms")
     assert figure(text, "A is #× as fast as B") == pytest.approx(ratio, rel=0.03)
@@ -96,10 +118,12 @@ def test_a_broken_result_is_named(server):
     assert "NaN or infinity in B." in text_of(server, comparison("result is NaN", vae=True))
 
 
-def test_models_of_two_families_are_refused(server):
-    other = {"class_type": "SmallCheckpoint", "inputs": {"family": "wan"}}
+@pytest.mark.parametrize("form", [dict, with_guiders])
+@pytest.mark.parametrize(("a", "b"), [("flux", "wan"), ("wan", "flux")])
+def test_models_of_two_families_are_refused(server, form, a, b):
+    other = {"class_type": "SmallCheckpoint", "inputs": {"family": b}}
     with pytest.raises(CommandError, match="Connect two models of one family"):
-        server.outputs_of({**comparison(), "fault": other})
+        server.outputs_of({**form(comparison(family=a)), "fault": other})
 
 
 def run_with(server, *patches):

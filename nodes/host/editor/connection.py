@@ -51,17 +51,9 @@ class _Sender(logging.Handler):
         running = list(self._server.prompt_queue.currently_running.values())
         if not running or self._server.client_id is None:
             return
-        _, prompt, _, extra_data, *_ = running[0]
+        prompt = running[0][1]
         if event == "warning":  # The guard repeats its own at each model call.
             if self._warned_in.get(details["text"]) == prompt:
                 return
             self._warned_in[details["text"]] = prompt
-        message = {**details, "prompt": prompt, "workflow": _workflow_id(extra_data)}
-        self._server.send_sync(f"sagepatch.{event}", message, self._server.client_id)
-
-
-def _workflow_id(extra_data: Any) -> Any:
-    """Node ids repeat from one open workflow to the next. Other clients than the editor may put anything here."""
-    for key in ("extra_pnginfo", "workflow", "id"):
-        extra_data = extra_data.get(key) if isinstance(extra_data, dict) else None
-    return extra_data
+        self._server.send_sync(f"sagepatch.{event}", {**details, "prompt": prompt}, self._server.client_id)

@@ -54,11 +54,6 @@ def say_once(message: str, level: int = logging.WARNING) -> None:
         _tell("warning", {"text": message})
 
 
-def patched(kind: str, node: str | None) -> None:
-    """The node has new settings, so its last report no longer holds."""
-    _show(kind, node, {})
-
-
 def progress(text: str, kind: str = "compile") -> None:
     log.info("SagePatch: %s", text)
     _show(kind, _speakers.get().get(kind), {"progress": text})

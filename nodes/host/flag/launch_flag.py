@@ -15,6 +15,7 @@ from comfy.patcher_extension import WrappersMP
 from ....attention.backends import BACKENDS
 from ....attention.backends.base import LibraryError
 from ....attention.request import Request, require
+from ....runtime.current import current
 from ....runtime.errors import BackendUnavailableError, BadInputError
 from ..attention_part import AttentionSettings
 from ..editor import notices
@@ -60,6 +61,8 @@ def _patch_every_run(settings: AttentionSettings) -> None:
         model: ModelPatcher, conds: Any, model_options: Options, *rest: Any, **named: Any
     ) -> Any:
         prepared = prepare(model, conds, model_options, *rest, **named)
+        if current.without_flag:
+            return prepared
         with notices.optional("--use-sage-attention"):
             options, patches = model_options["transformer_options"], patches_of(model)
             if patches.attention is None:

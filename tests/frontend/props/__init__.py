@@ -1,11 +1,14 @@
 """A node pack for these tests: loaders with small random models in them, and a node that plants a fault."""
 
 import functools
+import json
 import time
 import types
+from pathlib import Path
 
 import comfy.ldm.modules.attention
 import comfy.ldm.wan.vae
+import comfy.model_management
 import comfy.sd
 import comfy.taesd.taesd
 import comfy.text_encoders.flux
@@ -16,6 +19,7 @@ from sagepatch.attention.backends import BACKENDS
 from sagepatch.cli.instruments import random_models
 from sagepatch.cli.instruments.architectures import ARCHITECTURES, SMALL_SD, Architecture
 from sagepatch.nodes.host import scope
+from sagepatch.nodes.host.editor import notices
 
 MARKUP = '<img src="" id="planted-markup"><b>bold</b>'
 TEXT_TOKENS, TEXT_WIDTH, POOLED_WIDTH = 20, 64, 768
@@ -110,6 +114,11 @@ def with_ballast(executor, x, *args, **kwargs):
     return executor(x * ballast[0], *args, **kwargs)
 
 
+def cancelled(executor, *args, **kwargs):
+    executor(*args, **kwargs)
+    raise comfy.model_management.InterruptProcessingException
+
+
 def taking_every_call(_, *args, **kwargs):
     return comfy.ldm.modules.attention.attention_pytorch(*args, **kwargs)
 
@@ -120,6 +129,8 @@ WRAPPERS = {
     "result 5% larger": (WrappersMP.OUTER_SAMPLE, lambda executor, *a, **k: executor(*a, **k) * 1.05),
     "result is NaN": (WrappersMP.OUTER_SAMPLE, lambda executor, *a, **k: executor(*a, **k) * torch.nan),
     "0.4 s a step": (WrappersMP.APPLY_MODEL, slowly),
+    "fails": (WrappersMP.APPLY_MODEL, lambda executor, *a, **k: executor(*a, **k)[1000]),
+    "is cancelled": (WrappersMP.APPLY_MODEL, cancelled),
     "half a GiB more": (WrappersMP.APPLY_MODEL, with_ballast),
 }
 
@@ -154,4 +165,27 @@ class ShowCompileOptions:
         return {"ui": {"text": [" ".join(map(str, scope.patches_of(model).compile.options))]}}
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (SmallCheckpoint, PlantedFault, ShowCompileOptions)}
+class RecordedReports:
+    """Publishes reports that were recorded on a GPU, each for a node, or for the launch flag."""
+
+    RETURN_TYPES, FUNCTION, CATEGORY, OUTPUT_NODE = (), "publish", "tests", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"reports": ("STRING",)}}
+
+    @classmethod
+    def IS_CHANGED(cls, reports):
+        return time.time()
+
+    def publish(self, reports):
+        recorded = json.loads((Path(__file__).resolve().parents[1] / "saved" / "gpu-reports.json").read_bytes())
+        for node, kind, name in json.loads(reports):
+            with notices.speaking_for({kind: node}):
+                notices.publish(kind, name, report := recorded[name][kind], bool(report.get("redone")))
+        return {}
+
+
+NODE_CLASS_MAPPINGS = {
+    node.__name__: node for node in (SmallCheckpoint, PlantedFault, ShowCompileOptions, RecordedReports)
+}
