@@ -17,9 +17,23 @@ def recorder_known() -> contextlib.AbstractContextManager[None]:
     return with_current(pause_recorder=_paused) if _recorder() else contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def outside_any_recording() -> Iterator[None]:
+    """Surrounds the supervisor, which must be free to call the model again.
+
+    Under a step cache, H3 has begun recording by then. That recording could be neither repeated nor abandoned.
+    """
+    recorder = _recorder()
+    if not getattr(recorder and recorder.MALLOC_GRAPHS.get(threading.get_ident()), "_comfy_active", False):
+        yield
+        return
+    with _paused(), with_current(pause_recorder=contextlib.nullcontext):
+        yield
+
+
 def abandon_recording() -> None:
     """A failed allocation spoils a recording for good. The next model call then begins a new one."""
-    if recorder := _recorder():
+    if (recorder := _recorder()) and threading.get_ident() not in _paused_threads:
         recorder.cleanup_malloc_graph()
 
 

@@ -1,7 +1,6 @@
 """What Sage Attention Patch adds to a model's calls."""
 
 import contextlib
-import inspect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from typing import Any
 
 import torch
 from comfy.model_patcher import ModelPatcher
-from torch.nn import functional
 
 from ...attention import plan, selection
 from ...attention.precision import Precision
@@ -20,7 +18,7 @@ from ...runtime.errors import BadInputError
 from ...runtime.forwards import wrapped_forwards
 from ...runtime.supervisor import LEAST_TOLERANCE, Part
 from .block_numbers import numbering, parse_blocks
-from .chosen_attention import BACKEND_NODE, checkpoints_kernels, choosers, taken_over
+from .chosen_attention import BACKEND_NODE, checkpoints_kernels, choosers, stock_may_be_inexact, taken_over
 from .default_attention import DefaultAttention
 from .model_call import HostCall
 from .others import Others
@@ -62,8 +60,8 @@ class AttentionPart(Part):
         self._instead_of = taken_over(call.options)
         self.taken_from = [f"{BACKEND_NODE}'s {self._instead_of}"] if self._instead_of else []
         self.chosen_by = dict.fromkeys(choosers(self._network, call.options))  # Who else has attention in the model.
-        stock_may_be_inexact = bool(self._instead_of) or not inspect.isbuiltin(functional.scaled_dot_product_attention)
-        self.required = request.backend != "auto" or (request.precision == "exact" and stock_may_be_inexact)
+        keeps_exact = request.precision == "exact" and stock_may_be_inexact(self._network, call.options)
+        self.required = request.backend != "auto" or keeps_exact
         bound = Precision[request.precision].bound(torch.bfloat16)
         self.tolerance = max(LEAST_TOLERANCE, TOLERANCE_IN_BOUNDS * bound)
         self._schedule = Schedule(settings, call)
@@ -81,7 +79,8 @@ class AttentionPart(Part):
     def subject(self, device: torch.device) -> object:
         settings = self._settings
         builds = selection.builds(settings.request, device)
-        return tuple(settings.request), sorted(settings.exact_blocks), settings.checks, builds, self._instead_of
+        stock = self._instead_of, self.by_flag, self.required
+        return tuple(settings.request), sorted(settings.exact_blocks), settings.checks, builds, stock
 
     @contextlib.contextmanager
     def applied(self, call: HostCall, trial: bool) -> Iterator[None]:

@@ -37,3 +37,15 @@ def author(code: Any) -> str:
         return "another node"
     parts = files[0].parts
     return parts[parts.index("custom_nodes") + 1] if "custom_nodes" in parts[:-1] else files[0].name or "another node"
+
+
+@functools.cache
+def model_files(network: type) -> tuple[str, ...]:
+    """The modules that define a network's class, and those of ComfyUI's model code that they draw on in turn."""
+    found = [name for name in dict.fromkeys(cls.__module__ for cls in network.__mro__) if name in sys.modules]
+    for name in found:
+        for value in list(vars(sys.modules[name]).values()):
+            source = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+            if str(source).startswith("comfy.ldm.") and source in sys.modules and source not in found:
+                found.append(source)
+    return tuple(found)

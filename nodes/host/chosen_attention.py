@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...runtime.current import current
 from . import hook
-from .authors import author, is_trusted
+from .authors import author, is_trusted, model_files
 from .default_attention import DENSE_METHODS, NAMES, Attention
 
 OVERRIDE = "optimized_attention_override"
@@ -52,6 +52,13 @@ def taken_over(options: dict[str, Any]) -> str:
     return _backend_of(override.earlier).__name__ if isinstance(override, TakenOver) else ""
 
 
+def stock_may_be_inexact(network: nn.Module, options: dict[str, Any]) -> bool:
+    """Would a quantised kernel serve, without us, calls that our node takes?"""
+    names = (taken_over(options), getattr(host.optimized_attention, "__name__", ""), *checkpoints_kernels(network)[0])
+    is_replaced = not inspect.isbuiltin(nn.functional.scaled_dot_product_attention)
+    return is_replaced or any(word in name for name in names for word in ("sage", "kitchen"))
+
+
 def _backend_of(override: Any) -> Any:
     """The function that ModelPatcher.set_model_optimized_attention was given."""
     if inspect.isfunction(override) and override.__qualname__.startswith("ModelPatcher.set_model_optimized_attention"):
@@ -67,7 +74,7 @@ def _is_dense_backend(override: Any) -> bool:
 
 def choosers(network: nn.Module, options: dict[str, Any]) -> list[str]:
     """The nodes and packs that have attention of their own in this model call."""
-    files = (vars(sys.modules[cls.__module__]) for cls in type(network).__mro__ if cls.__module__ in sys.modules)
+    files = (vars(sys.modules[name]) for name in model_files(type(network)))
     functions = [file[name] for file in files for name in NAMES if name in file]
     names = [author(function) for function in functions if not is_trusted(function)]
     if is_overridden(options):

@@ -13,7 +13,7 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
 from ...runtime import torch_private
-from .authors import TRUSTED, author, is_trusted, origins
+from .authors import TRUSTED, author, is_trusted, model_files, origins
 from .chosen_attention import OVERRIDE, is_overridden
 from .model_call import KEY, HostCall, Options
 
@@ -35,6 +35,8 @@ def others_inside(network: nn.Module, options: Options, with_wrappers: bool) -> 
     in_class = {cls: _in_class(cls) for cls in dict.fromkeys(map(type, network.modules()))}
     in_module = {module: _in_module(module) or in_class[type(module)] for module in network.modules()}
     names += filter(None, in_module.values())
+    files = (name for name in model_files(type(network)) if name.startswith("comfy.ldm."))
+    names += [f"code from {author(x)}" for name in files for x in _names_in(name) if _is_code(x) and not is_trusted(x)]
     if with_wrappers and has_wrappers(options, WrappersMP.DIFFUSION_MODEL):
         names.append("another node's wrapper")
     in_options, modules = _in_options(options), frozenset(module for module, name in in_module.items() if name)
@@ -102,11 +104,14 @@ def _in_class(cls: type) -> str | None:
     for base in cls.__mro__[:-1]:
         beside = _names_in(base.__module__) if base.__module__.startswith("comfy.") and not is_layer else []
         for value in (*vars(base).values(), *beside):
-            is_code = inspect.isfunction(value) or isinstance(value, functools.partial | functools.partialmethod)
             is_layers_own = is_layer and getattr(value, "__globals__", {}).get("__name__") == base.__module__
-            if is_code and not is_layers_own and not is_trusted(value):
+            if _is_code(value) and not is_layers_own and not is_trusted(value):
                 return f"code from {author(value)}"
     return None
+
+
+def _is_code(value: Any) -> bool:
+    return inspect.isfunction(value) or isinstance(value, functools.partial | functools.partialmethod)
 
 
 def _names_in(module: str) -> list[Any]:

@@ -17,7 +17,7 @@ from ...runtime.saved_inputs import SavedInputs
 from ...runtime.supervisor import BeginAgain, Supervisor
 from ...runtime.verdict import Record
 from . import guard
-from .allocation_recorder import recorder_known
+from .allocation_recorder import outside_any_recording, recorder_known
 from .attention_part import AttentionPart, AttentionSettings
 from .chosen_attention import take_over
 from .compile_part import CompilePart, CompileSettings
@@ -113,6 +113,7 @@ class Scope:
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
         self._actions = [*filter(None, (patches.compile and patches.compile.fp16_accumulation, patches.guard))]
+        self._bypassed: set[BaseModel] = set()  # A wrapper calls their network by itself, past any later wrapper.
         self._guarded: set[BaseModel] = set()
         self._may_begin_again = self._only_comfyui_samples = False
         self.models: dict[BaseModel, Supervised] = {}
@@ -177,11 +178,15 @@ class Scope:
             if torch.compiler.is_dynamo_compiling():  # Another compile node has put itself around us.
                 return forward(*inputs, **named)
             call = HostCall(forward, inputs, named, device, model, options_in(inputs, named), conditions)
-            return self.models[model].supervisor.call(call) if model in self.models else self._first_call(call)
+            with outside_any_recording():
+                return self.models[model].supervisor.call(call) if model in self.models else self._first_call(call)
 
-        if has_wrappers(given, WrappersMP.DIFFUSION_MODEL) and _runs_wrappers(network):
+        if has_wrappers(given, WrappersMP.DIFFUSION_MODEL) and _runs_wrappers(network) and model not in self._bypassed:
             add_innermost(options := dict(given), WrappersMP.DIFFUSION_MODEL, supervised)
-            return executor(*(options if x is given else x for x in args), **conditions)
+            output = executor(*(options if x is given else x for x in args), **conditions)
+            if model not in self.models:
+                self._bypassed.add(model)
+            return output
 
         def around_forward(own: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
             vars(network)["forward"] = own  # It is looked up at each attempt, since a part may wrap it.

@@ -123,6 +123,21 @@ def test_a_failed_allocation_of_ours_does_not_cost_the_render(wan, recorder, pla
     wan.assert_matches_stock(sampled, 1e-4, steps=3)
 
 
+def test_a_recording_that_began_outside_the_supervisor_is_paused_for_it(wan, recorder, plant):
+    def as_h3_under_a_step_cache(executor, *args, **kwargs):
+        recorder.begin()
+        out = executor(*args, **kwargs)
+        seen.append(("afterwards", recorder.is_recording))
+        recorder.end()
+        return out
+
+    seen, model = [], wan.model.clone()
+    model.add_wrapper_with_key("diffusion_model", "h3", as_h3_under_a_step_cache)
+    plant(Planted(fault=lambda out, call, number: seen.append(recorder.is_recording) or out))
+    wan.sample(patched(model, "planted"))
+    assert seen == [*[False] * 6, ("afterwards", True)] * 2
+
+
 def test_what_attention_keeps_past_its_block_is_not_recorded(wan, recorder, plant, monkeypatch):
     """Freeing a recorded tensor in another block's scope is fatal."""
     made, outliving, attention = [], [], hook.op.attention

@@ -73,6 +73,20 @@ def test_another_packs_function_keeps_its_calls_and_we_get_those_it_hands_down(w
     assert wan_file.optimized_attention is host.optimized_attention is host.attention_pytorch
 
 
+def test_a_function_in_a_file_that_holds_no_layer_runs_as_often_as_under_stock(flux, take_over, monkeypatch):
+    calls = []
+    theirs = lambda *args, **named: calls.append(None) or host.attention_pytorch(*args, **named)  # noqa: E731
+    monkeypatch.setattr("comfy.ldm.flux.math.optimized_attention", theirs)
+    take_over("auto")
+    assert "chosen by test_chosen_attention.py took every call" in flux.sample().log and len(calls) == 8
+
+
+def test_a_wrapper_that_calls_the_network_by_itself(wan, way_in):
+    model = wan.model.clone()
+    model.add_wrapper_with_key("diffusion_model", "own", lambda run, *a, **k: run.class_obj._forward(*a, **k))
+    assert wan.sample(way_in.apply(model), steps=3).attention["calls"] == {"planted": 12}  # From the second step on.
+
+
 def test_an_override_that_takes_every_call_is_named_and_toasts_only_on_the_node(wan, way_in):
     selfish = with_override(wan.model, lambda _, *args, **kwargs: host.attention_pytorch(*args, **kwargs))
     with listening() as records:
@@ -226,9 +240,11 @@ def test_blocks_compile_after_a_kernel_was_taken_over(small, plant, graphs):
 
 def test_exact_stays_exact_when_a_pack_has_replaced_torchs_function(wan, monkeypatch, fresh_cache):
     stock, sdpa = wan.sample(), torch.nn.functional.scaled_dot_product_attention
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda *a, **k: sdpa(*a, **k) * 1.05)
     monkeypatch.setattr(verdict, "LEAST_GAIN", 100)
-    sampled = wan.sample(SagePatchAttention.execute(wan.model, precision="exact")[0])
+    exact = SagePatchAttention.execute(wan.model, precision="exact")[0]
+    assert wan.sample(exact).attention["stepped_aside"]
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda *a, **k: sdpa(*a, **k) * 1.05)
+    sampled = wan.sample(exact)
     assert sampled.error_against(stock) < 1e-5 and wan.sample().error_against(stock) > 1e-3
 
 

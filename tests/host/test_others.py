@@ -1,6 +1,7 @@
 """Whose code is inside the model. Where there is none, the verdict runs stock; ComfyUI's own models have none."""
 
 import functools
+import re
 import types
 
 import comfy.ldm.wan.model
@@ -76,7 +77,7 @@ EDITS = {
 def test_other_code_is_found(monkeypatch, edit):
     wan = Fixture("wan")
     EDITS[edit](wan.model.model.diffusion_model, wan.model, monkeypatch)
-    assert "is inside the model" in verdict_of(wan, wan.model)["not_compared"]
+    assert re.search("is inside the model|took every attention call", verdict_of(wan, wan.model)["not_compared"])
 
 
 def test_a_model_that_ignores_a_step_caches_wrapper_is_supervised_all_the_same(small):

@@ -236,7 +236,7 @@ def test_a_part_that_could_not_compile_gets_another_verdict_after_a_restart(wan,
 def test_a_render_that_fits_only_with_our_attention_finishes_and_stock_is_tried_once(wan, costs, monkeypatch):
     model = with_nodes(wan.model, "attention", "planted")
     monkeypatch.setattr("comfy.ops.scaled_dot_product_attention", lambda *_, **__: faults.out_of_memory(0, 0, 0))
-    monkeypatch.setattr("sagepatch.nodes.host.others._is_trusted", lambda code: True)
+    monkeypatch.setattr("sagepatch.nodes.host.others.is_trusted", lambda code: True)
     runs = [wan.sample(model, **SIZES) for _ in range(2)]
     assert [at_work(run) for run in runs] == ["attention"] * 2 and costs.calls == 3 + 1 + 3
     assert all("the comparison ran out of memory" in run.log for run in runs)
