@@ -1,4 +1,4 @@
-"""What exists to be installed. docs/install.md says how far each entry has been checked."""
+"""What exists to be installed. The addresses and hashes are those that other installers publish."""
 
 from typing import NamedTuple
 from urllib.parse import quote
