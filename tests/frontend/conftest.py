@@ -22,6 +22,7 @@ def start_server(folder):
     flags = [*device_flags(), "--front-end-root", str(folder / "front-end")]
     server = Server(folder, flags, {"OMP_NUM_THREADS": "1"})  # Threads that fight for a busy core scatter the times.
     server.add_pack(Path(__file__).with_name("props"))
+    server.add_pack(Path(__file__).with_name("template_props"))
     return server
 
 

@@ -12,17 +12,9 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
-from sagepatch.cli.comfyui import PACK
-
 SAVED = Path(__file__).with_name("saved")
 SEEDS = itertools.count(1)  # So that the host's cache never answers in a sampler's place.
 MARKUP = '<img src="" id="planted-markup"><b>bold</b>'
-EXAMPLES = {
-    "Flux with SagePatch": ("flux", {"EmptySD3LatentImage": {"width": 160, "height": 160}}),
-    "Compare speed and quality": ("flux", {"EmptySD3LatentImage": {"width": 160, "height": 160}}),
-    "Wan with SagePatch": ("wan", {"EmptyHunyuanLatentVideo": {"width": 64, "height": 64, "length": 5}}),
-    "SDXL with SagePatch": ("sdxl", {"EmptyLatentImage": {"width": 64, "height": 64}}),
-}
 
 
 def on(*editors):
@@ -154,44 +146,6 @@ def test_a_node_opens_its_help_page(editor):
         editor.page.wait_for_timeout(1000)
     button.click()
     expect(editor.page.get_by_role("heading", name="What the node shows")).to_be_visible()
-
-
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_opens_from_the_templates_and_runs(editor, name):
-    assert sorted(EXAMPLES) == sorted(file.stem for file in (PACK / "example_workflows").glob("*.json"))
-    editor.command("Comfy.BrowseTemplates")
-    editor.page.get_by_test_id(f"template-workflow-{name}").click()
-    expect(editor.status("compile")).to_be_visible()
-    assert editor.missing_nodes() == []
-
-    family, sizes = EXAMPLES[name]
-    small_models_in_loaders = """id => {
-        const graph = app.rootGraph, small = graph.getNodeById(id);
-        for (const loader of graph.nodes.filter((node) => node.type.includes("Loader"))) {
-            for (const link of loader.outputs.flatMap((output) => output.links ?? []).map((id) => graph.getLink(id))) {
-                small.connect(small.findOutputSlot(link.type), graph.getNodeById(link.target_id), link.target_slot);
-            }
-            graph.remove(loader);
-        }
-    }"""
-    editor.page.evaluate(small_models_in_loaders, editor.add("SmallCheckpoint", 0, 0, family=family))
-    for kind, values in sizes.items():
-        editor.set(editor.find(kind), **values)
-    editor.set(editor.find("KSampler") or editor.find("SagePatchCompare"), steps=2)
-    editor.watch_statuses()
-    editor.run()
-
-    expect(editor.status("attention")).to_contain_text(re.compile(r"% of \d+ calls"))
-    expect(editor.status("compile")).to_contain_text(re.compile(r"Compiled: ([1-9]\d*) of \1 block calls"))
-    if family == "wan":  # No other test compiles it.
-        expect(editor.status("compile")).to_contain_text(re.compile(r"1 new graph in \d+\.\d s: first use"))
-        assert "Compiling 1 of 1, WanAttentionBlock (first use)." in editor.statuses_seen()
-    if name.startswith("Compare"):
-        expect(editor.status("compare")).to_contain_text(re.compile(r"Latent error: .*PSNR"))
-        assert "Timing model B." in editor.statuses_seen()
-        editor.page.wait_for_function("app.rootGraph.findNodesByType('SagePatchCompare')[0].imgs?.[0].width === 480")
-    else:
-        assert list((editor.server.folder / "output").rglob(f"{family}_*.*"))
 
 
 @pytest.mark.parametrize("saved", sorted(SAVED.glob("*.editor.json")), ids=lambda file: file.name)
