@@ -120,6 +120,14 @@ def try_out(request: Request, device: torch.device, dtype: torch.dtype) -> None:
     raise BackendUnavailableError(cannot_run(backend.name, objections[:1]))
 
 
+def works(name: str, device: torch.device, dtype: torch.dtype) -> bool:
+    try:
+        try_out(Request(name, Precision.fast.name), device, dtype)
+    except (BackendUnavailableError, BadInputError):
+        return False
+    return True
+
+
 def builds(request: Request, device: torch.device) -> dict[str, str]:
     """Of the backends that could serve the request on this device."""
     usable = (each for each in BACKENDS.values() if each.name == request.backend or _is_automatic(each, device))

@@ -26,6 +26,7 @@ from .opaque_layers import HiddenLayers
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 MOST_COMPILES = 32  # Of one kind of block, for one model.
+MOST_VERSIONS = 4  # Of its methods, where a pack makes new ones from the same source.
 
 
 @dataclass
@@ -74,6 +75,15 @@ class History:
 
     compiles: int = 0
     failure: str | None = None
+    versions: dict[object, BlockKind] = field(default_factory=dict)  # By key.
+
+    def add_version(self, kind: BlockKind) -> None:
+        self.versions[kind.key] = kind
+        if len(self.versions) > MOST_VERSIONS:
+            self.failure = failures.EVER_NEW_CODE
+            for version in self.versions.values():
+                graphs.discard(version)
+            self.versions = {kind.key: kind}
 
 
 _histories: weakref.WeakKeyDictionary[nn.Module, defaultdict[object, History]] = weakref.WeakKeyDictionary()
@@ -174,9 +184,9 @@ class KindInRun:
 
     def _reason(self) -> str:
         shapes, seen = self._shapes(), self._kind.shapes_seen
-        if not seen:
+        if not seen and len(self._history.versions) == 1:
             return "first use"
-        if shapes in seen:
+        if not seen or shapes in seen:
             return "the workflow's patches or the loaded weights changed"
         if all(each[0][:1] != shapes[0][:1] for each in seen if each and shapes):
             return "new batch size"
@@ -194,20 +204,20 @@ class CompiledModel:
         # All layers of a family or none, so that graphs do not depend on which weights happen to be loaded.
         managed = {_family(layer) for in_block in layers.values() for layer in in_block if host.manages(layer)}
         self.hides_layers = bool(managed)
-        self._blocks: dict[tuple[type, object], list[tuple[nn.Module, HiddenLayers]]] = {}
+        self._blocks: dict[tuple[type, object], list[tuple[nn.Module, list[nn.Module]]]] = {}
         for block, in_block in layers.items():
             hidden = [layer for layer in in_block if _family(layer) in managed and layer is not block]
             widths = tuple((layer.in_features, layer.out_features) for layer in in_block if is_linear(layer))
-            self._blocks.setdefault((type(block), widths), []).append((block, HiddenLayers(hidden, host.forward_of)))
+            self._blocks.setdefault((type(block), widths), []).append((block, hidden))
         self._classes = {kind: graphs.classes_in(block for block, _ in each) for kind, each in self._blocks.items()}
         self._all_classes = set().union(*self._classes.values())
-        self._code: list[int] | None = None
+        self._code: list[Any] = []
         self._calls: dict[nn.Module, Forward] = {}
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
         # At each model call, since a pack may patch a class for some steps only.
-        if (code := list(map(id, graphs.unguarded_code(self._all_classes)))) != self._code:
+        if (code := graphs.unguarded_code(self._all_classes)) != self._code:
             self._code = code
             self._bind()
         settings = {**config.SAFE, **config.MODES[self._options.mode]}
@@ -217,10 +227,17 @@ class CompiledModel:
     def _bind(self) -> None:
         histories = _histories.setdefault(self._model, defaultdict(History))
         for number, ((cls, widths), blocks) in enumerate(self._blocks.items(), 1):
-            kind = graphs.kind_of(cls, widths, self._classes[cls, widths], self._options)
-            title = f"{number} of {len(self._blocks)}, {cls.__name__}"
-            caller = KindInRun(kind, title, histories[kind.key, self._host.patches], self._host)
-            self._calls.update({block: functools.partial(caller.call, block, hidden) for block, hidden in blocks})
+            code = graphs.unguarded_code(self._classes[cls, widths])
+            sources = tuple(getattr(function, "__code__", type(function)) for function in code)
+            history = histories[cls, widths, self._options, self._host.patches, sources]
+            if history.failure:
+                kind = next(iter(history.versions.values()))
+            else:
+                history.add_version(kind := graphs.kind_of(cls, widths, code, self._options))
+            caller = KindInRun(kind, f"{number} of {len(self._blocks)}, {cls.__name__}", history, self._host)
+            for block, layers in blocks:  # A hidden layer's class may be what has changed.
+                hidden = HiddenLayers([] if history.failure else layers, self._host.forward_of)
+                self._calls[block] = functools.partial(caller.call, block, hidden)
 
 
 def _family(layer: nn.Module) -> object:

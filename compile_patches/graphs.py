@@ -62,8 +62,7 @@ def unguarded_code(classes: Iterable[type]) -> list[Any]:
     return methods + torch_private.global_hooks()
 
 
-def kind_of(block: type, widths: object, classes: Iterable[type], options: CompileOptions) -> BlockKind:
-    code = unguarded_code(classes)
+def kind_of(block: type, widths: object, code: list[Any], options: CompileOptions) -> BlockKind:
     key = (block, widths, options, *map(id, code))
     if key not in _kinds:
         _kinds[key] = BlockKind(block.__name__, key, options, code)

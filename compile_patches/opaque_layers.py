@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime.current import current
-from ..runtime.forwards import Forward, put_back
+from ..runtime.forwards import Forward, Swap, put_back
 from .blocks import is_linear
 
 NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
@@ -69,16 +69,22 @@ class HiddenLayers:
     """Those of one block. They are hidden only while it runs, since a stand-in works nowhere else."""
 
     def __init__(self, layers: Sequence[nn.Module], forward_of: Callable[[nn.Module], Forward]) -> None:
+        self._layers, self._forward_of = layers, forward_of
         self._forwards = [forward_of(layer) for layer in layers]
-        self._stand_ins = [(vars(layer), _stand_in(layer, place)) for place, layer in enumerate(layers)]
+        self._swaps = [self._swap(place) for place in range(len(layers))]
+
+    def _swap(self, place: int) -> Swap:
+        layer = self._layers[place]
+        return vars(layer), vars(layer).get("forward"), _stand_in(layer, place)
 
     def __enter__(self) -> None:
+        for place, (attributes, earlier, _) in enumerate(self._swaps):
+            if attributes.get("forward") is not earlier:  # A pack has changed it since the block last ran.
+                self._forwards[place], self._swaps[place] = self._forward_of(self._layers[place]), self._swap(place)
         self._outer, current.hidden_layers = current.hidden_layers, self._forwards
-        self._earlier = []
-        for attributes, stand_in in self._stand_ins:
-            self._earlier.append((attributes, attributes.get("forward")))
+        for attributes, _, stand_in in self._swaps:
             attributes["forward"] = stand_in
 
     def __exit__(self, *_: object) -> None:
-        put_back(self._earlier)
+        put_back(self._swaps)
         current.hidden_layers, self._outer = self._outer, ()

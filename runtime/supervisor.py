@@ -33,6 +33,16 @@ class ModelCall:
     def recover(self) -> None:
         """Clears up after an attempt that ended in an error."""
 
+    def attributes(self) -> dict[str, Any]:
+        """Those of the model, in which it may keep something from one call to the next."""
+        return {}
+
+    def saved(self) -> SavedInputs:
+        return SavedInputs([*self.args, *self.kwargs.values()], attributes=self.attributes())
+
+    def shapes(self) -> list[torch.Size]:
+        return [x.shape for x in tensors_in([self.args, list(self.kwargs.values())])]
+
 
 class Part:
     """What one node adds to one model's calls, for one run."""
@@ -51,8 +61,12 @@ class Part:
         """Forgets the run's first call, whose output is not used."""
 
     def was_hindered(self) -> bool:
-        """Did something that may be cured keep it from its full speed?"""
+        """Did something that a restart may cure keep it from its full speed?"""
         return False
+
+    def lacks(self) -> list[str]:
+        """Names what it could not use for now. A verdict against it holds until one of them works."""
+        return []
 
 
 class BeginAgain(Exception):
@@ -72,7 +86,8 @@ class Supervisor:
         self.stock_was_not_finite = False
         self._may_begin_again = self._may_scan_late = False
         self._scans: Ledger | None = None
-        self._provisional: Record | None = None
+        self._provisional: tuple[Record, list[torch.Size]] | None = None  # Until a second call of that size is timed.
+        self._model_at_start: SavedInputs | None = None
 
     @property
     def has_work(self) -> bool:
@@ -85,7 +100,7 @@ class Supervisor:
                 return
             judge, saved = Supervisor(self.active), None
             try:
-                saved = SavedInputs([*alone.args, *alone.kwargs.values()])
+                saved = alone.saved()
                 judge._judged(alone, record, needs_output=False)
                 self.active, self.not_compared = judge.active, judge.not_compared
             except Exception as error:  # The model may need that code.
@@ -104,6 +119,7 @@ class Supervisor:
     def first_call(self, call: ModelCall, record: Record, may_begin_again: bool, unnoticed: bool) -> Any:
         """`unnoticed` says that no other code between the sampler and the model would see sampling begin again."""
         self._may_begin_again, others = may_begin_again, self._others
+        self._model_at_start = SavedInputs((), attributes=call.attributes()) if unnoticed and not others else None
         with _one_verdict_at_a_time:
             known = record.read()
             output = self._judged(call, record) if known is None and not others else None
@@ -115,36 +131,42 @@ class Supervisor:
                     known or self.not_compared or f"{others[0]} is inside the model, and must not run twice"
                 )
             output = self.call(call)
-        is_short = self.verdict is not None and self.verdict.ms < WAITS_FROM_MS
+        is_short = self.verdict is not None and min(self.verdict.milliseconds.values()) < WAITS_FROM_MS
         self._may_scan_late = may_begin_again and unnoticed and is_short and not others
         return output
 
     def call(self, call: ModelCall) -> Any:
-        if self._provisional is None or self.verdict is None:
+        if self._provisional is None or self.verdict is None or self._provisional[1] != call.shapes():
             return self._sound_output(call)[0]
+        (record, _), self._provisional = self._provisional, None
         with (stopwatch := Stopwatch(call.device)).running():
             output, saved = self._sound_output(call)
         if saved is not None and not self.repeated_calls and stopwatch.ms < self.verdict.ms:
             self.verdict.milliseconds[self.verdict.kept] = stopwatch.ms
-            self._provisional.write(self.verdict, lasting=True)
+            record.write(self.verdict, lasting=True)
         return output
 
     def read_last_scan(self) -> None:
         if self._may_scan_late and self._scans is not None and self._scans.read().any():
             raise BeginAgain(f"an earlier step {NOT_FINITE}")
 
+    def rewind(self) -> None:
+        """Before sampling begins again: the model may have kept something of a call whose scan was read late."""
+        if self._model_at_start is not None:
+            self._model_at_start.restore()
+
     def _sound_output(self, call: ModelCall) -> tuple[Any, SavedInputs | None]:
         """With the saved inputs, unless stock made it: that call has all the memory that it would have without us."""
-        saved, fault, removed = None, "", []
+        saved, faults, removed = None, [], []
         while self.active:
             try:
-                saved = saved or SavedInputs([*call.args, *call.kwargs.values()])
+                saved = saved or call.saved()
                 output = self._scanned(_run(call, self.active, trial=False), call.device)
                 break
             except Exception as error:
                 if is_gpu_fault(error) or isinstance(error, BeginAgain):
                     raise
-                fault = as_fault(error)
+                faults.append(as_fault(error))
             # Outside the handler, since a traceback holds the tensors of the attempt.
             removed.append(self.active.pop())
             self.repeated_calls += 1
@@ -153,33 +175,37 @@ class Supervisor:
             if saved is not None:
                 saved.restore()
         if removed:
-            _blame(removed, fault, self._others)
+            _blame(removed, faults[-1], self._others)
         if self.active:
             return output, saved
         del saved
         self.suspects += removed
-        return self._stock_output(call, may_be_spoilt=bool(removed and self._others and self._may_begin_again)), None
+        return self._stock_output(call, faults[0] if faults and self._others and self._may_begin_again else None), None
 
-    def _stock_output(self, call: ModelCall, may_be_spoilt: bool) -> Any:
-        """A cache inside the model may hold the damage of a failed attempt. It empties itself when sampling begins."""
+    def _stock_output(self, call: ModelCall, spoilt_by: str | None) -> Any:
+        """`spoilt_by` is a fault whose damage a cache inside the model may hold, until sampling begins again."""
         try:
             output = call.forward(*call.args, **call.kwargs)
         except Exception as error:
-            if is_gpu_fault(error) or not may_be_spoilt:
-                raise  # The model's own.
+            if is_gpu_fault(error) or spoilt_by in (None, as_fault(error)):
+                self._acquit("the model call fails without SagePatch too")
+                raise
         else:
             if not (self.suspects and any(map(not_finite, tensors_in(output)))):
                 return output
-            if not may_be_spoilt:
+            if spoilt_by is None:
                 self.stock_was_not_finite = True
-                for part in self.suspects:
-                    part.fault, part.stepped_aside = None, "the model gives NaN or infinity without SagePatch too"
-                self.suspects = []
+                self._acquit("the model gives NaN or infinity without SagePatch too")
                 return output
         call.recover()
         for part in self.suspects:
             part.stepped_aside = "a model call failed, so sampling began again without it; the picture is not affected"
         raise BeginAgain(f"a model call failed, and {self._others[0]} may have kept the damage")
+
+    def _acquit(self, why: str) -> None:
+        for part in self.suspects:
+            part.fault, part.stepped_aside = None, why
+        self.suspects = []
 
     def _scanned(self, output: Any, device: torch.device) -> Any:
         """Where sampling can begin again, a scan is read one call later, so that the GPU is never left idle."""
@@ -201,6 +227,8 @@ class Supervisor:
             self.not_compared = "the first model call failed"
             return output
 
+        after_first = SavedInputs((), attributes=call.attributes())
+
         def run(choice: Choice) -> tuple[Any, float]:
             saved.restore()
             with (stopwatch := Stopwatch(call.device)).running():
@@ -220,19 +248,22 @@ class Supervisor:
         if self.not_compared:
             record.write(self.not_compared, lasting=False)
             call.recover()
+            after_first.restore()
             return output
         if verdict is None:  # What a check finds in the data is not stored.
             self.not_compared = "its output was too far from stock's"
             del self.active[-len(too_far) :]
             _blame([parts[name] for name in too_far], f"moved the model's output by {min(moved, 9.99):.0%}", ())
         else:
-            hindered = any(part.was_hindered() and not verdict.keeps(name) for name, part in parts.items())
-            record.write(verdict, lasting=not hindered)
+            dropped = [part for name, part in parts.items() if not verdict.keeps(name)]
+            verdict.lacked = [name for part in dropped for name in part.lacks()]
+            record.write(verdict, lasting=not any(part.was_hindered() for part in dropped))
             self._follow(verdict)
-            self._provisional = record if comparison.is_provisional else None
+            self._provisional = (record, call.shapes()) if comparison.is_provisional else None
             if comparison.first_output_is_sound and verdict.kept == label(tuple(parts)):
+                after_first.restore()
                 return output
-        del output
+        del output, after_first
         saved.restore()
         for part in parts.values():
             part.start_over()

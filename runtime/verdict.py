@@ -10,7 +10,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ class Verdict:
     kept: str  # The label of the best choice.
     milliseconds: dict[str, float]  # Of one model call, by the label of each choice that was timed.
     moved: float  # The relative distance of the output from stock's, with the parts that are kept.
+    lacked: list[str] = field(default_factory=list)  # What did not work then, for a part that is not kept.
 
     @property
     def ms(self) -> float:
@@ -149,7 +150,8 @@ _in_memory: dict[Path, Verdict | str] = {}
 class Record:
     """Where the verdict for one model, size class and set of versions is kept."""
 
-    def __init__(self, device: torch.device, subject: object) -> None:
+    def __init__(self, device: torch.device, subject: object, works: Callable[[str], bool]) -> None:
+        self._works = works
         self._pace = timing.Pace(device)
         self._key = {"format": FORMAT, "device": describe_device(device), "subject": repr(subject)}
         self._path = storage.cache_folder() / "verdicts" / f"{storage.digest(self._key)}.json"
@@ -169,13 +171,15 @@ class Record:
 
     def _from_disk(self) -> Verdict | None:
         entry = storage.read_json(self._path)
-        kept, times, moved = map(entry.get, ("kept", "milliseconds", "moved"))
+        kept, times, moved, lacked = map(entry.get, ("kept", "milliseconds", "moved", "lacked"))
         if entry.get("key") != self._key or not (isinstance(kept, str) and isinstance(times, dict)):
             return None
         sound = {kept, label(STOCK)} <= set(times) and all(isinstance(ms, float) and ms > 0 for ms in times.values())
         if not sound or not isinstance(moved, float) or self._pace.was_busy(entry.get("pace")):
             return None
-        return Verdict(kept, times, moved)
+        if not isinstance(lacked, list) or any(self._works(str(name)) for name in lacked):
+            return None
+        return Verdict(kept, times, moved, lacked)
 
 
 def forget() -> None:

@@ -1,6 +1,7 @@
 """What Sage Attention Patch adds to a model's calls."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 from collections.abc import Iterator
@@ -66,6 +67,7 @@ class AttentionPart(Part):
         self.required = request.backend != "auto" or (request.precision == "exact" and stock_may_be_inexact)
         bound = Precision[request.precision].bound(torch.bfloat16)
         self.tolerance = max(LEAST_TOLERANCE, TOLERANCE_IN_BOUNDS * bound)
+        self.works = functools.partial(selection.works, device=call.device, dtype=call.model.get_dtype_inference())
         self._schedule = Schedule(settings, call)
         self.run, self._trial_run = Run(settings.checks, in_model=True), Run(settings.checks, in_model=True)
         self._trial_steps = itertools.count()
@@ -105,7 +107,11 @@ class AttentionPart(Part):
         self.run.backends_used = earlier.backends_used
 
     def was_hindered(self) -> bool:
-        return bool(self.run.report.passed_over) or plan.has_unfinished()
+        return plan.has_unfinished()
+
+    def lacks(self) -> list[str]:
+        backends = {kernel.partition("/")[0] for kernel, _ in self.run.report.passed_over}
+        return [name for name in sorted(backends) if not self.works(name)]
 
 
 class Schedule:

@@ -65,6 +65,7 @@ class CompilePart(Part, Host):
             notices.say_once(said, logging.INFO)
         Host.__init__(self, cache_in(cache_folder() / "c"))
         self._options, self._network, self._device = options, call.model.diffusion_model, call.device
+        self._read_patches(call)
 
     def prepare(self, others: Others) -> None:
         self.patches = others.names
@@ -78,23 +79,28 @@ class CompilePart(Part, Host):
         blocks = [module for module in self._network.modules() if type(module).__name__ == "BasicTransformerBlock"]
         self._unet_blocks = {block: not others.modules.isdisjoint(block.modules()) for block in blocks}
         self._compiled = CompiledModel(self._network, self._options, self)
-        self._is_patched = self._model_is_patched = self._is_overridden = False
-        self._replaced_places: set[object] = set()
 
     @property
     def check_failed(self) -> bool:
         return self.report.check_failed or self.fault not in (None, OUT_OF_MEMORY)
 
     def subject(self, device: torch.device) -> object:
-        return tuple(self._options)
+        """With what keeps blocks uncompiled."""
+        is_patched = self._model_is_patched if self._options.scope == "model" else self._is_patched
+        return tuple(self._options), is_patched, sorted(map(str, self._replaced_places)), self._is_overridden
 
-    @contextlib.contextmanager
-    def applied(self, call: HostCall, trial: bool) -> Iterator[None]:
-        patches, replacements = (call.options.get(kind) or {} for kind in ("patches", "patches_replace"))
+    def _read_patches(self, call: HostCall) -> None:
+        """Also those that a verdict's call leaves out, or it would compile and time blocks that the run cannot."""
+        options = call.options | call.left_out
+        patches, replacements = (options.get(kind) or {} for kind in ("patches", "patches_replace"))
         self._is_patched = any(patches[place] for place in patches if INSIDE_BLOCKS.search(place))
         self._model_is_patched = any(patches.values()) or any(replacements.values())
         self._replaced_places = {place for name in ("attn1", "attn2") for place in replacements.get(name, ())}
-        self._is_overridden = is_overridden(call.options)
+        self._is_overridden = is_overridden(options)
+
+    @contextlib.contextmanager
+    def applied(self, call: HostCall, trial: bool) -> Iterator[None]:
+        self._read_patches(call)
         counts = self.report.compiled_calls, self.report.eager_calls
         with contextlib.ExitStack() as stack:
             if self._options.scope == "model" and has_wrappers(call.options, WrappersMP.DIFFUSION_MODEL):
@@ -114,7 +120,7 @@ class CompilePart(Part, Host):
         self.report.compiled_calls = self.report.eager_calls = 0
 
     def was_hindered(self) -> bool:
-        return bool(self.report.fallbacks)
+        return any(cause != PATCHED for cause in self.report.fallbacks.values())
 
     def manages(self, layer: nn.Module) -> bool:
         weight: Any = layer.weight

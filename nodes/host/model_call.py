@@ -6,7 +6,7 @@ import importlib.metadata
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -31,6 +31,10 @@ class HostCall(ModelCall):
     model: BaseModel  # Looked up at each call: a multi-GPU clone shares the wrappers, not the modules.
     options: Options  # The call's transformer_options.
     conditions: dict[str, Any]
+    left_out: Options = field(default_factory=dict)  # Other nodes' options, in a call that is made without them.
+
+    def attributes(self) -> dict[str, Any]:
+        return vars(self.model.diffusion_model)
 
     def recover(self) -> None:
         with notices.optional("clearing up after a failed model call"):

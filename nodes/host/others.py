@@ -46,7 +46,8 @@ def without_others(call: HostCall) -> HostCall:
     options = {key: value for key, value in call.options.items() if not _in_options({key: value})}
     args = tuple(options if x is call.options else x for x in call.args)
     kwargs = {name: options if x is call.options else x for name, x in call.kwargs.items()}
-    return replace(call, args=args, kwargs=kwargs, options=options)
+    left_out = {key: value for key, value in call.options.items() if key not in options}
+    return replace(call, args=args, kwargs=kwargs, options=options, left_out=left_out)
 
 
 def has_wrappers(options: Options, kind: str) -> bool:

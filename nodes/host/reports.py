@@ -27,6 +27,10 @@ class Supervised:
     attention: AttentionPart | None = None
     compile: CompilePart | None = None
 
+    @property
+    def parts(self) -> list[AttentionPart | CompilePart]:
+        return [part for part in (self.attention, self.compile) if part]
+
 
 def publish(kinds: Sequence[str], models: Sequence[Supervised], training: bool, error: BaseException | None) -> None:
     if not models and not training:

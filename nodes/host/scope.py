@@ -12,7 +12,7 @@ from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP
 from torch import Tensor
 
 from ...attention.selection import retry_unfinished_plans
-from ...runtime.forwards import wrapped_forwards
+from ...runtime.forwards import put_back, wrapped_forwards
 from ...runtime.saved_inputs import SavedInputs
 from ...runtime.supervisor import BeginAgain, Supervisor
 from ...runtime.verdict import Record
@@ -25,7 +25,7 @@ from .editor import notices
 from .model_call import KEY, HostCall, Options, add_innermost, options_in
 from .others import Others, has_wrappers, only_comfyui_samples, others_inside, without_others
 from .pinned_conditioning import host_pins_memory, pinned
-from .reports import Supervised, publish
+from .reports import TITLES, Supervised, publish
 
 OWN_SCOPE = "sagepatch_scope"  # An attribute of a guider's second model, during a run.
 
@@ -142,6 +142,8 @@ class Scope:
             notices.log.info("SagePatch: %s, so sampling begins again.", str(reason))
         finally:
             self._may_begin_again = False
+        for supervised in self.models.values():
+            supervised.supervisor.rewind()
         # A model whose parts are suspected stays without them. The others start afresh, and wait for each scan.
         self.models = {model: each for model, each in self.models.items() if each.supervisor.suspects}
         saved.restore()
@@ -184,8 +186,12 @@ class Scope:
             return executor(*(options if x is given else x for x in args), **conditions)
 
         def around_forward(own: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
+            swap = vars(network), vars(network).get("forward"), own
             vars(network)["forward"] = own  # It is looked up at each attempt, since a part may wrap it.
-            return supervised(lambda *a, **k: network.forward(*a, **k), *inputs, **named)
+            try:
+                return supervised(lambda *a, **k: network.forward(*a, **k), *inputs, **named)
+            finally:
+                put_back([swap])
 
         with wrapped_forwards({network: around_forward}):
             return executor(*args, **conditions)
@@ -199,22 +205,33 @@ class Scope:
             if patches.compile:
                 with notices.optional("Compile Model"):
                     supervised.compile = CompilePart(patches.compile.options, call)
-            parts = [part for part in (supervised.attention, supervised.compile) if part]
-            found = Record(call.device, (call.subject(), [part.subject(call.device) for part in parts], patches.timed))
             # Going through SDXL's modules takes as long as a step, so it is spared where the verdict keeps no part.
-            if needed := [part for part in parts if found.may_keep(part.name)]:
+            found = self._record(call, supervised)
+            if any(found.may_keep(part.name) for part in supervised.parts):
                 is_inside_wrappers = isinstance(call.forward, WrapperExecutor)
                 others = others_inside(call.model.diffusion_model, call.options, not is_inside_wrappers)
-            for part in needed:
-                part.prepare(others)
+                if failed := [part for part in supervised.parts if not _prepared(part, others)]:
+                    vars(supervised).update(dict.fromkeys(part.name for part in failed))
+                    found = self._record(call, supervised)
             record = found
-        if record is None or not parts:
+        if record is None or not supervised.parts:
             supervised.attention = supervised.compile = None
             return supervised.supervisor.call(call)
-        supervised.supervisor = Supervisor(parts, others.names, patches.timed)
+        supervised.supervisor = Supervisor(supervised.parts, others.names, patches.timed)
         if others.can_be_left_out:
             supervised.supervisor.judge_alone(without_others(call), record)
         return supervised.supervisor.first_call(call, record, self._may_begin_again, self._only_comfyui_samples)
+
+    def _record(self, call: HostCall, supervised: Supervised) -> Record:
+        subject = call.subject(), [part.subject(call.device) for part in supervised.parts], self._patches.timed
+        return Record(call.device, subject, supervised.attention.works if supervised.attention else lambda _: False)
+
+
+def _prepared(part: AttentionPart | CompilePart, others: Others) -> bool:
+    with notices.optional(TITLES[part.name]):
+        part.prepare(others)
+        return True
+    return False
 
 
 def _runs_wrappers(network: torch.nn.Module) -> bool:

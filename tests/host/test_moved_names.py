@@ -9,6 +9,7 @@ import torch
 
 from sagepatch.compile_patches import config
 from sagepatch.nodes.extension import SagePatchExtension
+from sagepatch.nodes.host.compile_part import CompilePart
 from sagepatch.nodes.host.editor import connection, notices
 from sagepatch.runtime import torch_private
 from support.host import Fixture, compiled, listening, patched, ran_compiled
@@ -72,3 +73,10 @@ def test_a_server_whose_queue_has_changed_loses_only_the_status(wan, monkeypatch
     with listening() as records:
         assert wan.sample(patched(wan.model, "native")).attention["calls"] == {"native": 12}
     assert "the status on the nodes is off" in records[0].getMessage() and not notices.listeners
+
+
+def test_a_compile_part_that_cannot_be_set_up_leaves_attention_at_work(wan, graphs, monkeypatch):
+    monkeypatch.setattr(CompilePart, "manages", lambda _, layer: layer.moved_away)
+    sampled = wan.sample(compiled(patched(wan.model, "native")))
+    assert sampled.attention["calls"] == {"native": 12} and "moved" in sampled.attention["verdict"]
+    assert sampled.log.count("Compile Model is off") == 1 and not sampled.compile["compiled_calls"]

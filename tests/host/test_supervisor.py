@@ -2,6 +2,7 @@
 
 import itertools
 
+import comfy.ldm.wan.model
 import pytest
 import torch
 from comfy.samplers import ksampler
@@ -11,7 +12,7 @@ from sagepatch.attention.backends import NATIVE
 from sagepatch.runtime.current import current
 from sagepatch.runtime.ledger import Ledger
 from support import planted as faults
-from support.host import Fixture, compiled, patched, ran_compiled, with_controlnet, with_override
+from support.host import Fixture, compiled, listening, patched, ran_compiled, with_controlnet, with_override
 from support.planted import Planted
 
 TOLERANCE = 1e-4
@@ -193,3 +194,45 @@ def test_a_lost_gpu_is_not_asked_again(wan, plant):
     with pytest.raises(RuntimeError, match="illegal"):
         wan.sample(patched(wan.model, "planted"))
     assert len(planted.handed) == 8
+
+
+@pytest.mark.parametrize("error", [ValueError("their own"), torch.OutOfMemoryError("CUDA out of memory")], ids=repr)
+def test_another_packs_own_error_ends_the_run_in_its_step(wan, error):
+    sigmas = []
+
+    def failing(attention, *args, **kwargs):
+        sigmas.append(float(kwargs["transformer_options"]["sigmas"]))
+        if len(set(sigmas)) == 3:
+            raise error
+        return attention(*args, **kwargs)
+
+    with pytest.raises(type(error)), listening() as records:
+        wan.sample(patched(with_override(wan.model, failing), "native"), steps=4)
+    log = "\n".join(record.getMessage() for record in records)
+    assert sigmas == sorted(sigmas, reverse=True) and "fails without SagePatch too" in log and "not affected" not in log
+
+
+@pytest.fixture
+def caching(monkeypatch):
+    """A Wan that keeps its outputs on itself and uses them again, as HiDream-O1 does with its prompt's keys."""
+    wan = Fixture("wan")
+    network, forward = wan.model.model.diffusion_model, comfy.ldm.wan.model.WanModel.forward_orig
+    network.kept = []
+
+    def keeping(self, *args, **kwargs):
+        out = forward(self, *args, **kwargs)
+        self.kept = [*self.kept, out]
+        return out + self.kept[0] + self.kept[max(-2, -len(self.kept))]
+
+    monkeypatch.setattr(type(network), "forward_orig", keeping)
+    monkeypatch.setattr("sagepatch.nodes.host.others._in_class", lambda _: None)  # It stands for ComfyUI's own code.
+    return wan, network
+
+
+@pytest.mark.parametrize("first_call", [1, 5, 100], ids=["repeated", "begun again", "only compared"])
+def test_what_a_model_keeps_on_itself_is_put_back(caching, graphs, first_call):
+    (wan, network), graphs.backend = caching, failing_from(first_call, FAULTS["gave NaN"])
+    expected, network.kept = wan.sample(steps=3), []
+    sampled = wan.sample(compiled(wan.model), steps=3)
+    assert sampled.error_against(expected) < TOLERANCE and len(network.kept) == 3
+    assert ("begins again" in sampled.log) == (first_call == 5) and ran_compiled(sampled) == (first_call == 100)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import comfy.ldm.common_dit
 import comfy.sample
+import comfy.samplers
 import comfy.sd
 import pytest
 import torch
@@ -260,3 +261,40 @@ def test_on_the_trained_model_a_kernel_near_its_bound_is_far_inside_the_verdicts
         sample(patched(stock, "planted", precision=precision), 1, sample(stock, 4, latent), denoise)
     (report,) = (record.sagepatch["attention"] for record in records if hasattr(record, "sagepatch"))
     assert report["calls"] == {"planted": 10} and 0.001 < report["verdict"]["moved"] < LEAST_TOLERANCE / 2
+
+
+def test_a_long_calls_time_is_taken_once_more_and_only_from_a_call_of_its_size(wan, costs, monkeypatch):
+    def guided_at_first(given):
+        conds = given["conds"] if given["sigma"][0] > 0.99 or given["sigma"][0] < 0.9 else [given["conds"][0], None]
+        costs.stock = 10_000 if conds[1] else 7000
+        return comfy.samplers.calc_cond_batch(
+            given["model"], conds, given["input"], given["sigma"], given["model_options"]
+        )
+
+    costs.attention, costs.at_first, readings = -4000, [500], []
+    (model := with_nodes(wan.model, "attention").clone()).set_model_sampler_calc_cond_batch_function(guided_at_first)
+    monkeypatch.setattr(timing.Stopwatch, "_now", lambda _: readings.append(costs.calls) or costs.now)
+    sampled = wan.sample(model, **{**SIZES, "steps": 5}, cfg=3.0)
+    assert sampled.attention["verdict"]["ms"] == pytest.approx(6000) and max(readings) < costs.calls
+
+
+def test_no_graph_is_compiled_for_blocks_that_a_patch_keeps_uncompiled(wan, costs, graphs):
+    (model := with_nodes(wan.model, "compile").clone()).set_model_attn2_patch(lambda given: given["x"])
+    first = wan.sample(model, **SIZES)
+    assert not graphs and first.compile["verdict"]["speed_up"] == 1 and "patches it from inside" in first.log
+    restart()
+    costs.calls = 0
+    assert "gains nothing" in wan.sample(model, **SIZES).log and costs.calls == 3
+    assert ran_compiled(wan.sample(with_nodes(wan.model, "compile"), **SIZES))
+
+
+def test_a_verdict_without_a_broken_kernel_holds_until_that_kernel_works(wan, costs):
+    def calls_after_a_restart():
+        restart()
+        costs.calls = 0
+        return at_work(wan.sample(with_nodes(wan.model, "attention"), **SIZES)), costs.calls > 3
+
+    working, costs.kernel.fault, costs.kernel.faulty_in_trial = costs.kernel.fault, faults.raising, True
+    assert [calls_after_a_restart() for _ in range(2)] == [("stock", True), ("stock", False)]
+    costs.kernel.fault = working
+    assert calls_after_a_restart() == ("attention", True)
