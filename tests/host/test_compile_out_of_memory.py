@@ -49,7 +49,7 @@ def test_attention_is_still_checked_under_its_own_name(wan, graphs, plant, monke
 
 
 def test_no_room_for_the_copies_of_a_model_calls_inputs(wan, monkeypatch):
-    monkeypatch.setattr(supervisor, "SavedInputs", failing_once(supervisor.SavedInputs))
+    monkeypatch.setattr(supervisor.ModelCall, "saved", failing_once(supervisor.ModelCall.saved))
     sampled = wan.sample(patched(wan.model, "native"))
     assert torch.equal(sampled.latent, wan.sample().latent) and "ran out of memory" in sampled.log
 
