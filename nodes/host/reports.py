@@ -28,6 +28,10 @@ class Supervised:
     compile: CompilePart | None = None
     calls_in_a_step: int = 1  # More with a sampler such as Heun, or where the halves of guidance run apart.
 
+    @property
+    def parts(self) -> list[AttentionPart | CompilePart]:
+        return [part for part in (self.attention, self.compile) if part]
+
 
 def publish(kinds: Sequence[str], models: Sequence[Supervised], training: bool, error: BaseException | None) -> None:
     if not models and not training:

@@ -210,8 +210,11 @@ def test_compare_wipes_between_pictures_that_belong_to_its_run(editor):
     editor.wire(changed, model=(loader, 0))
     wires = {"positive": (inputs, 0), "negative": (inputs, 0), "latent_image": (inputs, 1)}
     editor.wire(compare, model_a=(loader, 0), model_b=(changed, 0), vae=(loader, 2), **wires)
+    editor.watch_statuses()
     editor.run()
     status = editor.status("compare")
+    expect(status).to_contain_text(re.compile(r"Latent error: 5\.000% .*PSNR"))
+    assert "Timing model B." in editor.statuses_seen()
     expect(status.locator(".sagepatch-label:visible")).to_have_text(["B", "A"])
     stage, looks = status.locator(".sagepatch-stage"), []
     for name, value in (("Wipe", "100"), ("Wipe", "0"), ("Frame", "4")):
