@@ -39,9 +39,14 @@ def author(code: Any) -> str:
     return parts[parts.index("custom_nodes") + 1] if "custom_nodes" in parts[:-1] else files[0].name or "another node"
 
 
-@functools.cache
-def model_files(network: type) -> tuple[str, ...]:
+def model_files(network: object) -> tuple[str, ...]:
     """The modules that define a network's class, and those of ComfyUI's model code that they draw on in turn."""
+    cls: Any = type(network)
+    return _files_of(cls)
+
+
+@functools.cache
+def _files_of(network: type) -> tuple[str, ...]:
     found = [name for name in dict.fromkeys(cls.__module__ for cls in network.__mro__) if name in sys.modules]
     for name in found:
         for value in list(vars(sys.modules[name]).values()):

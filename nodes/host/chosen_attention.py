@@ -74,7 +74,7 @@ def _is_dense_backend(override: Any) -> bool:
 
 def choosers(network: nn.Module, options: dict[str, Any]) -> list[str]:
     """The nodes and packs that have attention of their own in this model call."""
-    files = (vars(sys.modules[name]) for name in model_files(type(network)))
+    files = (vars(sys.modules[name]) for name in model_files(network))
     functions = [file[name] for file in files for name in NAMES if name in file]
     names = [author(function) for function in functions if not is_trusted(function)]
     if is_overridden(options):

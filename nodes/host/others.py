@@ -35,7 +35,7 @@ def others_inside(network: nn.Module, options: Options, with_wrappers: bool) -> 
     in_class = {cls: _in_class(cls) for cls in dict.fromkeys(map(type, network.modules()))}
     in_module = {module: _in_module(module) or in_class[type(module)] for module in network.modules()}
     names += filter(None, in_module.values())
-    files = (name for name in model_files(type(network)) if name.startswith("comfy.ldm."))
+    files = (name for name in model_files(network) if name.startswith("comfy.ldm."))
     names += [f"code from {author(x)}" for name in files for x in _names_in(name) if _is_code(x) and not is_trusted(x)]
     if with_wrappers and has_wrappers(options, WrappersMP.DIFFUSION_MODEL):
         names.append("another node's wrapper")

@@ -28,7 +28,15 @@ OUTSIDE_THE_ARCHIVE = (
     "cli/install/",
     "install.bat",
 )
-OUTSIDE_THE_WHEEL = ("docs/", "README.md", "CHANGELOG.md", "CONTRIBUTING.md", "LICENSE", "pyproject.toml", "requirements.txt")
+OUTSIDE_THE_WHEEL = (
+    "docs/",
+    "README.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
+    "LICENSE",
+    "pyproject.toml",
+    "requirements.txt",
+)
 OFFLINE = ["--no-index", "--no-build-isolation", "--no-cache-dir"]
 
 
