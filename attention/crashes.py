@@ -54,13 +54,13 @@ def watched(backend: Backend, device: torch.device, work: object = "") -> Iterat
             stack.enter_context(FileLock(marker.with_suffix(".lock")))
         except OSError as error:
             storage.report_unwritable(error)
-        suspect(backend, device, "the process ended during its trial", work=repr(work))
+        suspect(backend, device, "the process ended during its self-test", work=repr(work))
         faulted = False
         try:
             yield
         except Exception as error:
             if faulted := is_gpu_fault(error):
-                suspect(backend, device, f"its trial crashed the GPU ({describe(error)})", certain=True)
+                suspect(backend, device, f"its self-test crashed the GPU ({describe(error)})", certain=True)
             raise
         finally:
             if not faulted:

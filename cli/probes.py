@@ -85,7 +85,7 @@ def _triton() -> Answer:
     with torch.cuda.device(device if device.type == "cuda" else -1):
         double[(1,)](x, 64)
     if x.tolist() != list(range(0, 128, 2)):
-        return Answer("broken", "a trial kernel gave a wrong result")
+        return Answer("broken", "a test kernel gave a wrong result")
     return Answer("works", "its interpreter runs a kernel" if interpreted(device) else "it compiles and runs a kernel")
 
 
@@ -144,7 +144,7 @@ def _backend(name: str, scratch: str) -> Answer:
     with _cache_moved_to(scratch):
         for variant in backend.variants(plain):
             if (objection := admission.objection(Candidate(backend, variant), plain)) is None:
-                return Answer("works", f"it passed its trial (precision `{backend.grade(device).name}`)")
+                return Answer("works", f"it passed its self-test (precision `{backend.grade(device).name}`)")
             objections.append(objection)
     return Answer("broken", objections[0])
 

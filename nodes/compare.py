@@ -105,4 +105,6 @@ class SagePatchCompareGuiders(io.ComfyNode):
 def _output(node: type[io.ComfyNode], result: Comparison) -> io.NodeOutput:
     """The editor would go on showing `images` after a run that has none, so the status shows the pictures."""
     strips = [] if result.pictures is None else ui.PreviewImage(result.pictures, cls=node).values
-    return io.NodeOutput(result.latent_a, result.latent_b, result.text, ui={"strips": strips, "text": [result.text]})
+    return io.NodeOutput(
+        result.latent_a, result.latent_b, result.text, ui={"sagepatch_strips": strips, "text": [result.text]}
+    )

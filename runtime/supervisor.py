@@ -93,6 +93,10 @@ class Supervisor:
     def has_work(self) -> bool:
         return bool(self.active or self.suspects)
 
+    @property
+    def has_borrowed_verdict(self) -> bool:
+        return self.verdict is not None and bool(self._others)
+
     def judge_alone(self, alone: ModelCall, record: Record) -> None:
         """Reaches a verdict for the run to borrow, on its first call without the other code. No output is used."""
         with _one_verdict_at_a_time:

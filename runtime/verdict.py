@@ -35,6 +35,7 @@ class Verdict:
     milliseconds: dict[str, float]  # Of one model call, by the label of each choice that was timed.
     moved: float  # The relative distance of the output from stock's, with the parts that are kept.
     lacked: list[str] = field(default_factory=list)  # What did not work then, for a part that is not kept.
+    size: int = 0  # Of the inputs that were timed. The verdict serves similar sizes too.
 
     @property
     def ms(self) -> float:
@@ -150,8 +151,8 @@ _in_memory: dict[Path, Verdict | str] = {}
 class Record:
     """Where the verdict for one model, size class and set of versions is kept."""
 
-    def __init__(self, device: torch.device, subject: object, works: Callable[[str], bool]) -> None:
-        self._works = works
+    def __init__(self, device: torch.device, subject: object, works: Callable[[str], bool], size: int = 0) -> None:
+        self._works, self._size = works, size
         self._pace = timing.Pace(device)
         self._key = {"format": FORMAT, "device": describe_device(device), "subject": repr(subject)}
         self._path = storage.cache_folder() / "verdicts" / f"{storage.digest(self._key)}.json"
@@ -166,6 +167,8 @@ class Record:
 
     def write(self, verdict: Verdict | str, lasting: bool) -> None:
         _in_memory[self._path] = verdict
+        if isinstance(verdict, Verdict):
+            verdict.size = self._size
         if lasting and isinstance(verdict, Verdict):
             storage.write_json(self._path, {"key": self._key, "pace": self._pace.to_store(), **asdict(verdict)})
 
@@ -179,7 +182,7 @@ class Record:
             return None
         if not isinstance(lacked, list) or any(self._works(str(name)) for name in lacked):
             return None
-        return Verdict(kept, times, moved, lacked)
+        return Verdict(kept, times, moved, lacked, entry.get("size", 0))
 
 
 def forget() -> None:

@@ -7,7 +7,7 @@ export function element(tag, className = "", ...children) {
   return made;
 }
 
-const QUOTED_NAME = /`([\w .+=/-]+)`/; // As the log marks a name. A command's own backticks are escaped, and stay.
+const QUOTED_NAME = /`([\w .+=/">-]+)`/; // As the log marks a name. A command's own backticks are escaped, and stay.
 
 /** The pieces of a text, with each name as code. */
 export function prose(text) {

@@ -14,10 +14,18 @@ export function watchRuns(changed) {
   api.queuePrompt = async function (...values) {
     const workflow = app.extensionManager.workflow.activeWorkflow;
     const answer = await queuePrompt.apply(this, values);
-    if (workflow) queuedBy.set(workflow, (queuedBy.get(workflow) ?? new Set()).add(answer.prompt_id));
-    changed(runs.get(answer.prompt_id));
+    if (workflow) queuedBy.set(workflow, (queuedBy.get(workflow) ?? new Set()).add(answer?.prompt_id));
+    queueMicrotask(() => changed(runs.get(answer?.prompt_id))); // An error of ours must not reach the caller.
     return answer;
   };
+
+  // The editor makes a workflow the open one only after it has configured its graph.
+  app.extensionManager.workflow.$onAction(({ name, args: [opened], store, after }) => {
+    if (name !== "openWorkflow") return;
+    // A picture that is opened again, over its own tab, replaces all that was done there. An undo does not.
+    if (opened === store.activeWorkflow && !opened.changeTracker?._restoringState) queuedBy.delete(opened);
+    after(() => changed());
+  });
 
   const on = (name, note) =>
     api.addEventListener(name, ({ detail }) => {
@@ -29,6 +37,7 @@ export function watchRuns(changed) {
   api.addEventListener("execution_start", ({ detail }) => {
     runs.set(detail.prompt_id, { state: "running", nodes: new Map() });
     if (runs.size > MOST_RUNS) runs.delete(runs.keys().next().value);
+    changed();
   });
   on("sagepatch.status", noteStatus);
   on("executed", noteComparison);
@@ -55,7 +64,8 @@ function noteStatus(run, { node, kind, progress, report }) {
 
 /** That is the node's own output, which the host sends again when the node is cached. */
 function noteComparison(run, { node, output }) {
-  if (output?.strips) run.nodes.set(String(node), { total: { text: output.text.join("\n"), strips: output.strips } });
+  const strips = output?.sagepatch_strips;
+  if (strips) run.nodes.set(String(node), { total: { text: output.text.join("\n"), strips } });
 }
 
 function noteStep(run) {
@@ -64,12 +74,13 @@ function noteStep(run) {
   }
 }
 
-/** For a node of the open workflow, by its id in a prompt. Its last run stands until the next has news of it. */
+/** For a node of the open workflow, by its id in a prompt. */
 export function statusOf(id) {
   const own = queuedBy.get(app.extensionManager.workflow.activeWorkflow);
-  const run = [...runs].findLast(([prompt, run]) => own?.has(prompt) && (run.state !== "running" || run.nodes.has(id)))?.[1];
+  const [run, before] = [...runs].flatMap(([prompt, run]) => (own?.has(prompt) ? [run] : [])).reverse();
   if (!run || run.state === "unknown") return {};
-  if (run.state === "running") return run.nodes.get(id);
-  if (run.state === "finished") return { total: run.nodes.get(id)?.total, state: run.state };
-  return { state: run.state, error: run.failedAt === id ? run.error : undefined };
+  if (run.state === "finished") return { state: run.state, total: run.nodes.get(id)?.total };
+  if (run.state !== "running") return { state: run.state, error: run.failedAt === id ? run.error : undefined };
+  // In a long queue the next run begins at once, and no status would ever be seen.
+  return run.nodes.get(id) ?? { state: run.state, earlier: before?.state === "finished" && before.nodes.get(id)?.total };
 }

@@ -26,8 +26,6 @@ app.registerExtension({
 
     api.addEventListener("sagepatch.warning", ({ detail }) => toastWarning(detail.text));
     api.addEventListener("sagepatch.status", ({ detail }) => detail.report && toastReport(detail));
-    // The editor makes a workflow the open one only after it has configured its graph.
-    app.extensionManager.workflow.$onAction(({ name, after }) => name === "openWorkflow" && after(() => showAll()));
     watchRuns((run) => {
       showAll();
       toastFlag(run);
@@ -43,5 +41,5 @@ app.registerExtension({
   },
 
   beforeRegisterVueAppNodeDefs: rankByAliases,
-  afterConfigureGraph: () => void showAll(),
+  afterConfigureGraph: showAll,
 });

@@ -75,7 +75,7 @@ function announceIfSwappedIn(node) {
 
 export function show(node, status) {
   const box = boxes.get(node);
-  if (!box || ["total", "progress", "state", "error"].every((name) => box.status[name] === status[name])) return;
+  if (!box || ["total", "progress", "state", "error", "earlier"].every((name) => box.status[name] === status[name])) return;
   box.status = { ...status };
   redraw(node);
 }

@@ -13,6 +13,8 @@ export const switchCommand = {
 /** It edits the saved form, in which a node keeps its id, and so its links, place, colour and bypass. */
 async function switchNodes() {
   const offered = await (await api.fetchApi("/node_replacements")).json();
+  const { changeTracker } = app.extensionManager.workflow.activeWorkflow;
+  changeTracker.captureCanvasState();
   const workflow = JSON.parse(JSON.stringify(app.rootGraph.serialize()));
   const graphs = [workflow, ...(workflow.definitions?.subgraphs ?? [])];
   const everyNode = graphs.flatMap((graph) => graph.nodes);
@@ -31,7 +33,7 @@ async function switchNodes() {
       }
     }
   }
-  if (switched) await app.loadGraphData(workflow, true, true, app.extensionManager.workflow.activeWorkflow);
+  if (switched) await changeTracker.updateState([workflow], changeTracker.undoQueue); // As a redo, so it can be undone.
   app.extensionManager.toast.add({ summary: "SagePatch", ...outcome(switched, left) });
 }
 

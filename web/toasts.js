@@ -6,7 +6,7 @@ import { added } from "./totals.js";
 import { leadOfAll } from "./wording.js";
 
 const warned = new Set();
-let flagSaid;
+const flagSaid = new Set();
 const troubles = new Map(); // What each node met in its last run.
 
 /** It stays until it is closed, since people leave the screen during a long run. */
@@ -39,8 +39,9 @@ export function toastReport({ node, kind, report, needs_attention }) {
 /** The launch flag has no node to show its verdict. A verdict is stored, so this comes once for each model and size. */
 export function toastFlag(run) {
   const status = run?.state === "finished" && run.nodes.get("attention");
-  const detail = status && leadOfAll([["attention", status]]).map(([, text]) => text).join(" ");
-  if (!detail || detail === flagSaid) return;
-  flagSaid = detail;
+  // A trouble has a toast of its own, and attention that somebody else chose needs none.
+  const [tone, detail] = (status && leadOfAll([["attention", status]])[0]) || [];
+  if (tone !== "main" || flagSaid.has(detail)) return;
+  flagSaid.add(detail);
   app.extensionManager.toast.add({ severity: "info", summary: "SagePatch, by --use-sage-attention", detail: plain(detail) });
 }

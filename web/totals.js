@@ -9,7 +9,6 @@ export function added(total, report) {
     return counts;
   };
   const layers = (names) => names.slice(0, 2).join("; ") + (names.length > 2 ? ` and ${names.length - 2} more` : "");
-  const verdicts = [...(total.verdicts ?? []), ...(report.verdict ? [report.verdict] : [])];
   return {
     kernels: counted("kernels", report.shapes?.map(({ kernel, calls }) => [shortName(kernel), calls])),
     passedOver: counted("passedOver", report.passed_over?.map((p) => [`${p.backend}: ${p.reason}`, p.calls])),
@@ -18,7 +17,7 @@ export function added(total, report) {
       report.redone?.map((r) => `${r.backend} ${r.fault} in ${layers(r.layers)}. Redone with ${r.replacement}.`),
     ),
     speedUps: distinct("speedUps", report.speed_up ? [report.speed_up.toFixed(2)] : []),
-    verdicts: [...new Map(verdicts.map((verdict) => [verdict.stock_ms ?? verdict.not_compared, verdict])).values()],
+    samplings: [...(total.samplings ?? []), { verdict: report.verdict, why: report.stepped_aside }],
     steppedAside: distinct("steppedAside", report.stepped_aside ? [report.stepped_aside] : []),
     worst_error: Math.max(total.worst_error ?? 0, report.worst_error ?? 0),
     checked_calls: sum("checked_calls"),

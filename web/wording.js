@@ -12,6 +12,7 @@ const WITHOUT_FIGURES = {
     ["main", "Not used in this run."],
     ["muted", "It is bypassed, no sampler gets its model, or ComfyUI had the result already."],
   ],
+  running: [["main", "Running…"]],
   failed: [["main", "This run failed."]],
   cancelled: [["main", "This run was cancelled."]],
 };
@@ -21,53 +22,66 @@ const WOULD_HELP = {
 };
 const NO_GAIN = "it gains nothing here: "; // As the supervisor begins that reason.
 
-export function statusFor(kind, { progress, total, state, error }) {
+export function statusFor(kind, { progress, total, state, error, earlier }) {
   if (progress) return { lead: [["main", sentence(progress)]] };
   if (error) return { lead: [["warning", error]] };
+  if (earlier) return { lead: [...WITHOUT_FIGURES[state], ["muted", `Last run: ${statusFor(kind, { total: earlier }).lead[0][1]}`]] };
   if (!total) return { lead: WITHOUT_FIGURES[state] ?? [["muted", BEFORE_A_RUN[kind]]] };
   if (kind === "compare") return { lead: total.text.split("\n").map((text, place) => [place ? "plain" : "main", text]) };
 
-  const didNothing = !Object.keys(total.kernels).length && !total.compiled_calls && !total.eager_calls;
-  const lead = total.steppedAside.flatMap((why) => steppedAside(kind, why, total.verdicts));
-  if (!didNothing) lead.unshift(...total.verdicts.map(verdictLine));
-  else if (!lead.length) lead.push(["warning", "0 calls: the patch had no effect."]);
+  const lead = servedNothing(total) && !total.steppedAside.length ? [["warning", "0 calls: the patch had no effect."]] : outcomes(kind, total);
   lead.push(...total.redone.map((text) => ["warning", text]), ...total.notes.map((note) => ["plain", note]));
   lead.push(...Object.entries(total.fallbacks).map(([block, why]) => ["warning", `${block} runs uncompiled: ${why}.`]));
-  return { lead, details: didNothing ? [] : [...{ attention, compile }[kind](total), ...total.verdicts.flatMap(moved)] };
+  return { lead, details: servedNothing(total) ? [] : [...{ attention, compile }[kind](total), ...moved(total)] };
 }
+
+const servedNothing = (total) => !Object.keys(total.kernels).length && !total.compiled_calls && !total.eager_calls;
 
 /** For where there is room for little: a gain outweighs another node's lack of one, and what is said twice is said once. */
 export function leadOfAll(statuses) {
   const told = statuses.filter(([kind, status]) => kind !== "compare" && Object.values(status).some(Boolean));
-  const atWork = told.filter(([, { total, progress, error }]) => progress || error || (total && !gainsNothing(total)));
+  const atWork = told.filter(([, { total, progress, error }]) => progress || error || total?.samplings.some((each) => !gainsNothing(each)));
   const withFigures = told.filter(([, { total }]) => total);
   const chosen = [atWork, withFigures, told].find((some) => some.length) ?? [];
   const lines = chosen.flatMap(([kind, status]) => statusFor(kind, status).lead);
   return [...new Map(lines.filter(([tone]) => tone === "main" || tone === "warning").map((line) => [line[1], line])).values()];
 }
 
-const gainsNothing = ({ steppedAside }) => steppedAside.some((why) => why.startsWith(NO_GAIN));
+const gainsNothing = ({ why }) => Boolean(why?.startsWith(NO_GAIN));
 
-function steppedAside(kind, why, verdicts) {
-  if (!why.startsWith(NO_GAIN)) return [["warning", `Stepped aside: ${why}.`]];
-  const anotherGains = verdicts.some(({ speed_up }) => speed_up > 1);
+/** One for each sampler that had another, with those in which the node worked first. */
+function outcomes(kind, { samplings }) {
+  const distinct = new Map();
+  for (const [place, sampling] of samplings.entries()) {
+    const lines = sampling.why ? steppedAside(kind, sampling) : [verdictLine(sampling.verdict ?? {})];
+    if (!distinct.has(lines[0][1])) distinct.set(lines[0][1], { place, lines, isAside: Boolean(sampling.why) });
+  }
+  const sorted = [...distinct.values()].sort((a, b) => a.isAside - b.isAside);
+  if (sorted.length === 1) return sorted[0].lines;
+  return sorted.map(({ place, lines: [[tone, text]] }) => [tone, `Sampler ${place + 1}: ${text}`]);
+}
+
+function steppedAside(kind, { why, verdict }) {
+  if (!gainsNothing({ why })) return [["warning", `Stepped aside: ${why}.`]];
   return [
-    ["main", anotherGains ? "No gain from this node, so it stepped aside." : "No gain here, so ComfyUI runs as usual."],
+    ["main", verdict?.speed_up > 1 ? "No gain from this node, so it stepped aside." : "No gain here, so ComfyUI runs as usual."],
     ["plain", sentence(`${why.slice(NO_GAIN.length)}.`)],
     ["muted", WOULD_HELP[kind]],
   ];
 }
 
-function verdictLine({ not_compared, ms, stock_ms, speed_up, calls_in_a_step }) {
-  if (not_compared) return ["main", `At work, but not timed against stock: ${not_compared}.`];
+function verdictLine({ not_compared = "it is being trained", ms, stock_ms, speed_up, calls_in_a_step, limits }) {
+  if (!speed_up) return ["main", `At work, but not timed against stock: ${not_compared}.`];
   const seconds = (time) => ((time *= calls_in_a_step / 1000) < 0.1 ? time.toFixed(3) : time.toFixed(time < 10 ? 2 : 1));
-  const times = `${seconds(ms)} s a step, was ${seconds(stock_ms)}`;
-  if (speed_up >= 1.005) return ["main", `${speed_up.toFixed(speed_up < 1.5 ? 2 : 1)}× faster: ${times}.`];
-  return ["warning", `No faster than stock: ${times}. With \`backend\` at auto, a node that gains nothing steps aside.`];
+  // Where the verdict holds only in part, its times are not this run's.
+  const more = limits.length ? `, ${limits.join(", ")}` : `: ${seconds(ms)} s a step, was ${seconds(stock_ms)}`;
+  if (speed_up >= 1.005) return ["main", `${speed_up.toFixed(speed_up < 1.5 ? 2 : 1)}× faster${more}.`];
+  return ["warning", `No faster than stock${more}. With \`backend\` at auto, a node that gains nothing steps aside.`];
 }
 
-function moved({ moved }) {
-  return moved === undefined ? [] : [["plain", `The model's output is ${(100 * moved).toFixed(2)}% from stock's`]];
+function moved({ samplings }) {
+  const distances = samplings.flatMap(({ verdict }) => verdict?.moved ?? []);
+  return distances.length ? [["plain", `The model's output is ${(100 * Math.max(...distances)).toFixed(2)}% from stock's`]] : [];
 }
 
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;

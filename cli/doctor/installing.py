@@ -16,7 +16,8 @@ def install_cure(machine: Machine) -> str:
 
 def reinstall_commands(machine: Machine, *names: str) -> str:
     removing = [package_command("uninstall", *names)] * bool(names)
-    return "\n".join([*removing, _commands(without(machine, *names))])
+    installing = _commands(without(machine, *names)) or package_command("install", "--no-deps", *names)
+    return "\n".join([*removing, installing])
 
 
 def without(machine: Machine, *names: str) -> Machine:

@@ -66,6 +66,7 @@ class AttentionPart(Part):
         bound = Precision[request.precision].bound(torch.bfloat16)
         self.tolerance = max(LEAST_TOLERANCE, TOLERANCE_IN_BOUNDS * bound)
         self.works = functools.partial(selection.works, device=call.device, dtype=call.model.get_dtype_inference())
+        self.is_for_some_steps = (settings.start_percent, settings.end_percent) != (0, 1)
         self._schedule = Schedule(settings, call)
         self.run, self._trial_run = Run(settings.checks, in_model=True), Run(settings.checks, in_model=True)
         self._trial_steps = itertools.count()

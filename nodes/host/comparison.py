@@ -84,6 +84,11 @@ def _speed_verdict(a: list[float], b: list[float]) -> str:
         return "This run was too short to tell the speeds apart. Use more steps or a larger size."
     mean_a, mean_b = statistics.fmean(a), statistics.fmean(b)
     standard_error = math.sqrt(statistics.variance(a) / len(a) + statistics.variance(b) / len(b))
+    if len(a) == len(b):  # A step cache on both sides skips the same steps, which is no scatter.
+        standard_error = min(
+            standard_error,
+            statistics.stdev(x - y * mean_a / mean_b for x, y in zip(a, b, strict=True)) / math.sqrt(count),
+        )
     doubt = float(scipy.special.stdtrit(count - 1, CONFIDENCE)) * standard_error  # Student's t.
     if abs(mean_a - mean_b) > max(doubt, DRIFT * mean_a):
         ratio = max(mean_a, mean_b) / min(mean_a, mean_b)

@@ -45,6 +45,10 @@ class HostCall(ModelCall):
             if pager := optional_module("dynamic_vram", "the short way through paged weights"):
                 pager.forget_unfinished_fetches(self.model.diffusion_model)
 
+    def latent_size(self) -> int:
+        size = sum(x.numel() for x in tensors_in([self.args, list(self.kwargs.values())]) if x.ndim > 3)
+        return size or next(tensors_in(self.args)).numel()
+
     def subject(self) -> tuple[object, ...]:
         """The model, how its weights are held, the size in steps of 2, and the host's versions."""
         parameters, patcher = list(self.model.diffusion_model.parameters()), self.model.current_patcher
@@ -53,8 +57,7 @@ class HostCall(ModelCall):
         vectors = [x for x in parameters if x.ndim == 1 and not x.is_meta]
         mark = min(vectors, key=torch.numel)[:8].float().tolist() if vectors else None
         held = (patcher.is_dynamic(), bool(patcher.patches), getattr(self.model, "model_lowvram", False))
-        size = sum(x.numel() for x in tensors_in([self.args, list(self.kwargs.values())]) if x.ndim > 3)
-        size = size or next(tensors_in(self.args)).numel()
+        size = self.latent_size()
         dtype = str(self.model.get_dtype_inference())
         return type(self.model).__name__, digest(weights), mark, held, dtype, round(math.log2(size)), _versions()
 

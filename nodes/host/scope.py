@@ -103,6 +103,8 @@ def _leave_run(patcher: ModelPatcher) -> None:
 
 def _around_model(guiders: "Scope | None", executor: WrapperExecutor, *args: Any, **conditions: Any) -> Tensor:
     scope = getattr(executor.class_obj.current_patcher, OWN_SCOPE, guiders)
+    if guiders is not None and scope is not guiders:
+        guiders.shares_its_steps = True
     return executor(*args, **conditions) if scope is None else scope.around_model(executor, *args, **conditions)
 
 
@@ -117,14 +119,15 @@ class Scope:
         self._may_begin_again = self._only_comfyui_samples = False
         self.models: dict[BaseModel, Supervised] = {}
         self.until_run_ends = contextlib.ExitStack()
-        self.is_training = False
+        self.is_training = self.shares_its_steps = False
         self._steps, self._calls = 0, collections.Counter[BaseModel]()
 
     def report(self, error: BaseException | None) -> None:
         with notices.speaking_for(self._patches.nodes):
             kinds = [kind for kind in ("attention", "compile") if getattr(self._patches, kind)]
-            for model, supervised in self.models.items():
-                supervised.calls_in_a_step = max(1, round(self._calls[model] / self._steps)) if self._steps else 1
+            if self._steps and len(self.models) == 1 and not self.shares_its_steps:
+                ((model, supervised),) = self.models.items()
+                supervised.calls_in_a_step = max(1, round(self._calls[model] / self._steps))
             publish(kinds, list(self.models.values()), self.is_training, error)
         self.models.clear()
         self._calls.clear()
@@ -235,7 +238,9 @@ class Scope:
 
     def _record(self, call: HostCall, supervised: Supervised) -> Record:
         subject = call.subject(), [part.subject(call.device) for part in supervised.parts], self._patches.timed
-        return Record(call.device, subject, supervised.attention.works if supervised.attention else lambda _: False)
+        works = supervised.attention.works if supervised.attention else lambda _: False
+        supervised.size = call.latent_size()
+        return Record(call.device, subject, works, supervised.size)
 
 
 def _prepared(part: AttentionPart | CompilePart, others: Others) -> bool:

@@ -81,13 +81,13 @@ def test_a_dropped_mask_bars_only_calls_that_have_one(plant):
     with recording(checks=False) as report:
         attend(*qkv(), backend="planted")
         attend(*qkv(), backend="planted", mask=torch.arange(150, device=DEVICE) < 100)
-    assert report.calls_by_backend() == {"planted": 1, "native": 1} and "in its trial" in report.as_text()
+    assert report.calls_by_backend() == {"planted": 1, "native": 1} and "in its self-test" in report.as_text()
 
 
 def closed_during(work, backend, process, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(crashes, "os", SimpleNamespace(getpid=lambda: process))
-        crashes.suspect(backend, DEVICE, "the process ended during its trial", work=repr(work))
+        crashes.suspect(backend, DEVICE, "the process ended during its self-test", work=repr(work))
 
 
 def test_only_the_work_that_was_cut_short_clears_its_strike(fresh_cache, monkeypatch):
@@ -111,7 +111,7 @@ def test_a_ban_of_uncertain_cause_ends_and_grows_with_each_strike(plant, monkeyp
     assert [is_banned_after(hours) for hours in (0.5, 2)] == [True, False]
     closed_during("trial", backend, 2, monkeypatch)
     assert [is_banned_after(hours) for hours in (2, 25)] == [True, False]
-    crashes.suspect(backend, DEVICE, "its trial crashed the GPU", certain=True)
+    crashes.suspect(backend, DEVICE, "its self-test crashed the GPU", certain=True)
     assert is_banned_after(10**6)
 
 
@@ -131,7 +131,7 @@ attend(*qkv(), backend="planted")
 def test_a_trial_that_ended_the_process_is_remembered(plant, fresh_cache, tmp_path):
     assert subprocess.run([sys.executable, "-c", CRASH, str(Path(__file__).parents[1])], cwd=tmp_path).returncode == 7
     plant(Planted())
-    with pytest.raises(BackendUnavailableError, match="the process ended during its trial") as raised:
+    with pytest.raises(BackendUnavailableError, match="the process ended during its self-test") as raised:
         attend(*qkv(), backend="planted")
     Path(re.search("delete (.*) and restart", str(raised.value))[1]).unlink()
     selection.forget()

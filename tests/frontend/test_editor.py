@@ -145,6 +145,9 @@ def test_reports_from_a_gpu_lead_with_the_verdict(editor):
     expect(lead["compile"]).to_contain_text([*no_gain, "Compiling gains most"])
     expect(editor.toasts()).to_have_count(0)
 
+    replay(editor, (attention, "attention", "no gain"), (attention, "attention", "gain"))
+    expect(lead["attention"]).to_have_text([f"Sampler 2: {said}", f"Sampler 1: {no_gain[0]}"])
+
     replay(editor, (attention, "attention", "redone"))
     expect(lead["attention"].last).to_contain_text(re.compile(r"triton_fp8 .+ in block \d.+ Redone with"))
     expect(editor.toasts()).to_contain_text("redid a layer")
@@ -197,8 +200,32 @@ def test_a_status_belongs_to_one_run(editor):
     editor.run()
     expect(status).to_contain_text("Not used in this run.")
 
-    editor.page.evaluate("workflow => app.loadGraphData(workflow, true, true, 'first picture')", first_run)
+    for _ in range(2):  # The second time the editor reuses that picture's tab.
+        editor.page.evaluate("workflow => app.loadGraphData(workflow, true, true, 'first picture')", first_run)
+        expect(status).to_contain_text("After a run")
+        editor.set(graph.sampler, seed=next(SEEDS))
+        editor.run()
+        expect(status).to_contain_text("100% of 4 calls")
+
+
+@BOTH_FRONT_ENDS
+@pytest.mark.parametrize("loss", ["reload", "connection"])
+def test_a_run_that_was_not_watched_to_its_end_has_no_figures(editor, loss):
+    graph, status = patched_flux(editor, "0.4 s a step"), editor.status("attention")
+    editor.run()
+    editor.set(graph.sampler, steps=8)
+    editor.page.get_by_test_id("queue-button").click()
+    expect(status).to_have_text(re.compile("^Running…Last run: "))
+    editor.reload() if loss == "reload" else editor.page.evaluate("app.api.socket.close()")
+    while editor.server.request("/queue")["queue_running"]:
+        editor.page.wait_for_timeout(200)
     expect(status).to_contain_text("After a run")
+
+
+def test_a_backend_that_is_not_installed(editor):
+    editor.add("SagePatchAttention", 400, 100, backend="sage")
+    said = "sage cannot run here: sageattention is not installed; install a SageAttention build .+ Set backend to auto."
+    expect(editor.status("attention")).to_have_text(re.compile(said))
 
 
 @BOTH_FRONT_ENDS
@@ -374,6 +401,8 @@ def test_a_command_switches_installed_kjnodes_also_when_bypassed_or_in_a_subgrap
     attention = prompt[str(sage)]["inputs"]
     assert (attention["backend"], attention["precision"]) == ("sage3", "fast")
     assert attention["model"] == [str(graph.source), 0] and prompt[str(wired)]["class_type"] == "PathchSageAttentionKJ"
+    editor.command("Comfy.Undo")
+    assert editor.exported()[1][str(sage)]["class_type"] == "PathchSageAttentionKJ"
 
 
 @on("pinned-classic", "pinned-newer", "newest-classic", "newest-newer")

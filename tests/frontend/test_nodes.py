@@ -73,7 +73,7 @@ def test_a_planted_difference_is_measured(server, family, frames):
     assert figure(text, "PSNR #") == pytest.approx(-10 * math.log10(((a - b) ** 2).mean()), abs=0.5)
     cosine = (a * b).sum() / numpy.linalg.norm(a) / numpy.linalg.norm(b)
     assert 1 - figure(text, "cosine #") == pytest.approx(1 - cosine, rel=0.15)
-    left, middle, right = numpy.split(pictures(server, outputs["compare"], "strips"), 3, axis=2)
+    left, middle, right = numpy.split(pictures(server, outputs["compare"], "sagepatch_strips"), 3, axis=2)
     assert numpy.array_equal(left, a) and numpy.array_equal(middle, b)
     assert right.mean() > 0.02 and abs(right - (8 * abs(a - b)).clip(max=1)).max() <= 9 / 255
 

@@ -27,6 +27,10 @@ def test_the_verdict(b, words):
     assert words in comparison._speed_verdict([1.0] * 8, b)
 
 
+def test_steps_that_both_sides_skip_are_no_scatter():
+    assert "B is 1.96× as fast" in comparison._speed_verdict([1.0, 0.02, 1.0, 0.02], [0.5, 0.02, 0.5, 0.02])
+
+
 def test_slow_first_steps_do_not_count(wan):
     slow, calls = wan.model.clone(), []
 

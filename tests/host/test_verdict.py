@@ -298,3 +298,19 @@ def test_a_verdict_without_a_broken_kernel_holds_until_that_kernel_works(wan, co
     assert [calls_after_a_restart() for _ in range(2)] == [("stock", True), ("stock", False)]
     costs.kernel.fault = working
     assert calls_after_a_restart() == ("attention", True)
+
+
+def test_the_verdict_says_how_it_bears_on_this_runs_steps(wan):
+    def verdict_of(model, **options):
+        return wan.sample(model, **options).attention["verdict"]
+
+    model, doubled = patched(wan.model, "native"), patched(wan.model, "native")
+    twice = lambda apply, call: [apply(call["input"], call["timestep"], **call["c"]) for _ in range(2)][1]  # noqa: E731
+    doubled.set_model_unet_function_wrapper(twice)
+    assert [(each["calls_in_a_step"], each["limits"]) for each in map(verdict_of, (model, doubled))] == [
+        (1, []),
+        (2, []),
+    ]
+    assert verdict_of(model, latent=(16, 2, 16, 16))["limits"] == ["as measured at a similar size"]
+    assert "start_percent" in verdict_of(patched(wan.model, "native", start_percent=0.5))["limits"][0]
+    assert "without the other node" in verdict_of(with_override(model, lambda run, *a, **k: run(*a, **k)))["limits"][0]

@@ -160,7 +160,7 @@ def test_it_installs_runs_the_kernels_and_is_safe_to_run_twice(setup, files):
     status, output = setup.install(typed=b"y\n")
     assert status == 0, output
     assert output.index("in place of triton 3.1.0") < output.index("Install? [y/N]") < output.index("Fetching")
-    assert "triton_int8: it passed its trial" in output and "sage: it passed its trial" in output
+    assert "triton_int8: it passed its self-test" in output and "sage: it passed its self-test" in output
     assert setup.versions() == {f"triton_windows-{TRITON}", f"sageattention-{SAGE}", "bystander-1.0"}
     after = setup.environment.contents()
     assert [path.name for path in (setup.site / "triton_files").glob("*.py")] == ["new.py"]
@@ -170,7 +170,7 @@ def test_it_installs_runs_the_kernels_and_is_safe_to_run_twice(setup, files):
 
     files.requests.clear()
     status, output = setup.install("--yes")
-    assert status == 0 and "triton_int8: it passed its trial" in output, output
+    assert status == 0 and "triton_int8: it passed its self-test" in output, output
     assert setup.environment.contents() == after and not files.requests
 
 
