@@ -1,6 +1,5 @@
 """The Raylight node, called for real: Ray actors, xfuser's layer over gloo, ComfyUI's Wan and our Triton kernel."""
 
-import asyncio
 import os
 import runpy
 import sys
@@ -17,14 +16,13 @@ from sagepatch.attention import BackendUnavailableError, BadInputError
 from sagepatch.attention.engines.versions import EngineError
 from sagepatch.attention.kernels.reference import worst_head_error
 from sagepatch.cli.comfyui import find_comfyui
-from support.host import Sampled
+from support.host import Sampled, offered_nodes
 from support.tensors import DEVICE, bound
 
 # isort: split
 import folder_paths
 from comfy_execution.utils import CurrentNodeContext
 
-from sagepatch.nodes.extension import SagePatchExtension
 from sagepatch.nodes.host.packs import raylight
 from sagepatch.nodes.raylight_patch import SagePatchRaylight
 
@@ -153,7 +151,7 @@ def test_the_node_is_offered_only_with_raylight(monkeypatch, tmp_path, pack, off
     if pack:
         (package := tmp_path / pack / "src" / "raylight").mkdir(parents=True)
         (package / "__init__.py").touch()
-    assert (SagePatchRaylight in asyncio.run(SagePatchExtension().get_node_list())) == offered
+    assert (SagePatchRaylight in offered_nodes()) == offered
 
 
 def test_the_node_is_experimental_and_explained():

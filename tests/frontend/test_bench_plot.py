@@ -106,5 +106,6 @@ def test_the_table_of_steps_says_when_a_row_does_not_repeat_itself():
 
     stock, steady = runs(5.0, 1.02, 1.0), runs(5.0, 1.0, 1.0)
     rows = {"stock": steps._figures(stock, stock), "auto": steps._figures(steady, stock)}
-    text = steps.as_text({**STEPS, "rows": rows, "steps": 2, "gigabytes": 12, "kitchen_cuda": True})
+    setting = {"steps": 2, "depth": 1, "gigabytes": 12, "comfyui": "0.33.0", "kitchen_cuda": True, "run_apart": []}
+    text = steps.as_text({**STEPS, **setting, "rows": rows})
     assert "Two runs of stock differ by 2.00%." in text and "Two runs of auto" not in text

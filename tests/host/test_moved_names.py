@@ -1,6 +1,5 @@
 """A private name that ComfyUI or torch has moved costs one feature, with a message."""
 
-import asyncio
 import sys
 from types import SimpleNamespace
 
@@ -8,11 +7,10 @@ import pytest
 import torch
 
 from sagepatch.compile_patches import config
-from sagepatch.nodes.extension import SagePatchExtension
 from sagepatch.nodes.host.compile_part import CompilePart
 from sagepatch.nodes.host.editor import connection, notices
 from sagepatch.runtime import torch_private
-from support.host import Fixture, compiled, listening, patched, ran_compiled
+from support.host import Fixture, compiled, listening, offered_nodes, patched, ran_compiled
 
 
 @pytest.fixture
@@ -35,17 +33,17 @@ def test_without_a_module_of_comfyuis_every_node_loads_and_works(graphs, without
     flux = Fixture("flux", torch.float8_e4m3fn)
     flux.model.set_model_compute_dtype(torch.float32)
     without(module)
-    attention, compile_model, *others = asyncio.run(SagePatchExtension().get_node_list())
+    attention, compile_model, *others = offered_nodes()
     model = compile_model.execute(attention.execute(flux.model, "native")[0])[0]
     sampled = flux.sample(sys.modules["sagepatch.nodes.host.scope"].patched(model, timed=False))
-    assert len(others) == 2 and ran_compiled(sampled) and sampled.error_against(flux.sample()) < 1e-4
+    assert len(others) == 3 and ran_compiled(sampled) and sampled.error_against(flux.sample()) < 1e-4
     assert sampled.log.count("Update SagePatch") == 1 and module in sampled.log
 
 
 def test_a_node_that_cannot_be_imported_leaves_the_others(without):
     without("comfy.sd")
     with listening() as records:
-        nodes = asyncio.run(SagePatchExtension().get_node_list())
+        nodes = offered_nodes()
     assert len(nodes) == 3 and "the node SagePatchCompare is off" in records[0].getMessage()
 
 

@@ -16,7 +16,7 @@ from PIL import Image, ImageStat
 from sagepatch.cli.doctor.folders import copy_findings
 from sagepatch.cli.doctor.launch import WHEEL_LOADER
 from sagepatch.cli.harness.server import Server, device_flags
-from sagepatch.cli.harness.workflows import attention_node, sampling_workflow
+from sagepatch.cli.harness.workflows import attention_node, keep_node, sampling_workflow
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scratch environments are laid out for Linux")
 PROJECT = tomlkit.parse((PACK / "pyproject.toml").read_text(encoding="utf-8")).unwrap()
@@ -181,7 +181,7 @@ def test_the_packed_archive_samples_without_triton_and_its_doctor_sees_the_flags
         patch.delenv("PYTHONPYCACHEPREFIX", raising=False)
         with Server(tmp_path, flags) as server:
             stock = server.run(sampling_workflow("small-wan"))
-            patched = server.run(sampling_workflow("small-wan", [attention_node()]))
+            patched = server.run(sampling_workflow("small-wan", [attention_node(), keep_node()]))
             # A Python with only psutil, so that the doctor spends no time on kernels.
             bare = Environment(tmp_path / "bare", hidden=["[!p]*", "p[!s]*"])
             report = json.loads(succeed(bare.python, pack / "__init__.py", "doctor", "--json"))

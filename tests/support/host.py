@@ -1,8 +1,10 @@
 """The real ComfyUI, imported into the tests' process."""
 
+import asyncio
 import contextlib
 import logging
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,6 +26,7 @@ from sagepatch.cli.instruments import random_models  # noqa: E402
 from sagepatch.cli.instruments.instrument_nodes import KeepParts, TrialAttention  # noqa: E402
 from sagepatch.nodes.attention_patch import SagePatchAttention  # noqa: E402
 from sagepatch.nodes.compile_model import SagePatchCompile  # noqa: E402
+from sagepatch.nodes.extension import SagePatchExtension  # noqa: E402
 from sagepatch.nodes.fp16_guard import SagePatchFP16Guard  # noqa: E402
 
 from .architectures import SMALL  # noqa: E402
@@ -87,6 +90,12 @@ class Fixture:
             self.sample(TrialAttention.execute(self.model, "zeroed")[0], **options).error_against(stock) > 3 * tolerance
         )
         assert sampled.error_against(stock) < tolerance
+
+
+def offered_nodes():
+    """On a thread of its own, since the browser's tests leave an event loop running on this one."""
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(asyncio.run, SagePatchExtension().get_node_list()).result()
 
 
 def kept(model):
