@@ -30,7 +30,7 @@ export function watchRuns(changed) {
   const on = (name, note) =>
     api.addEventListener(name, ({ detail }) => {
       const run = runs.get(detail.prompt_id ?? detail.prompt);
-      if (!run) return;
+      if (run?.state !== "running") return;
       note(run, detail);
       changed(run);
     });

@@ -7,8 +7,9 @@ import time
 from playwright.sync_api import expect
 
 TOAST = ".p-toast-message, [data-testid=toast]"
-# The front end looks for a translated help page first, and the server forbids it to look nodes up online.
-HOSTS_OWN = re.compile(r"404 .*/docs/\w+/en\.md|Content Security Policy")
+# The front end looks for a translated help page first, and the server forbids it to look nodes up online. During a
+# reload it notes the messages that come before any pack has loaded.
+HOSTS_OWN = re.compile(r"404 .*/docs/\w+/en\.md|Content Security Policy|Unhandled message")
 RUN_MS = 600_000
 SETTINGS = {
     "Comfy.TutorialCompleted": True,

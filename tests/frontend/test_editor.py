@@ -140,13 +140,14 @@ def test_reports_from_a_gpu_lead_with_the_verdict(editor):
     expect(kernel).to_be_visible()
 
     replay(editor, *((node, kind, "no gain") for node, kind in ((attention, "attention"), (compiled, "compile"))))
-    no_gain = ["No gain here, so ComfyUI runs as usual.", re.compile(r"A model call takes \d+ ms with it and \d+ ms")]
-    expect(lead["attention"]).to_contain_text([*no_gain, "longer videos gain more"])
-    expect(lead["compile"]).to_contain_text([*no_gain, "Compiling gains most"])
+    # In the run that gave the patch's report, Compile Model gained.
+    no_gain, why = "No gain from this node, so it stepped aside.", re.compile(r"call takes \d+ ms with it and \d+ ms")
+    expect(lead["attention"]).to_contain_text([no_gain, why, "longer videos gain more"])
+    expect(lead["compile"]).to_contain_text(["No gain here, so ComfyUI runs as usual.", why, "Compiling gains most"])
     expect(editor.toasts()).to_have_count(0)
 
     replay(editor, (attention, "attention", "no gain"), (attention, "attention", "gain"))
-    expect(lead["attention"]).to_have_text([f"Sampler 2: {said}", f"Sampler 1: {no_gain[0]}"])
+    expect(lead["attention"]).to_have_text([f"Sampler 2: {said}", f"Sampler 1: {no_gain}"])
 
     replay(editor, (attention, "attention", "redone"))
     expect(lead["attention"].last).to_contain_text(re.compile(r"triton_fp8 .+ in block \d.+ Redone with"))
