@@ -7,9 +7,11 @@ import the default by name, and not all pass options to it, so it is that name w
 import collections
 import contextlib
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import CellType
 from typing import Any
 
 import comfy.ldm.modules.attention as host
@@ -18,8 +20,11 @@ from torch import Tensor
 
 from ...runtime.current import NO_BLOCK, current, with_current
 from . import hook
+from .authors import is_trusted
 
 Attention = Callable[..., Tensor]
+Holder = dict[str, Any] | CellType
+Place = tuple[Holder, str]
 NAMES = ("optimized_attention", "optimized_attention_masked")
 DENSE_METHODS = ("comfy_kitchen_int8",)  # Of the kernels that a checkpoint can name for a layer.
 _lock = threading.Lock()
@@ -32,7 +37,9 @@ class DefaultAttention:
     def __init__(self, takes_over: bool = False) -> None:
         self._takes_over = takes_over
         namespaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
-        self._places = [(namespace, name) for namespace in namespaces for name in NAMES if name in namespace]
+        self._places: list[Place] = [
+            (namespace, name) for namespace in namespaces for name in NAMES if name in namespace
+        ]
         with _lock:
             defaults = (getattr(value, "replaces", value) for value in (getattr(host, name) for name in NAMES))
             self._replacements = {default: _replacement(default) for default in defaults if _is_hosts(default)}
@@ -42,12 +49,17 @@ class DefaultAttention:
         """`options` are the model call's transformer_options."""
         swapped, patches = [], options.get("patches")
         with _lock:
-            for namespace, name in self._places:
-                value: Any = namespace.get(name)
-                if callable(value) and (default := getattr(value, "replaces", value)) in self._replacements:
-                    namespace[name] = self._replacements[default]
-                    _users[id(namespace), name] += 1
-                    swapped.append((namespace, name, default))
+            places, theirs = list(self._places), set()
+            for holder, name in places:
+                if not inspect.isfunction(value := _read(holder, name)):
+                    continue
+                if (default := getattr(value, "replaces", value)) in self._replacements:
+                    _write(holder, name, self._replacements[default])
+                    _users[id(holder), name] += 1
+                    swapped.append((holder, name, default))
+                elif value not in theirs and not is_trusted(value):
+                    theirs.add(value)
+                    places += _places_known_to(value)
         try:
             if patches:
                 options["patches"] = {place: list(map(_exact_if_control, each)) for place, each in patches.items()}
@@ -56,10 +68,35 @@ class DefaultAttention:
         finally:
             options.update({"patches": patches} if patches else {})
             with _lock:
-                for namespace, name, default in swapped:
-                    _users[id(namespace), name] -= 1
-                    if not _users[id(namespace), name] and namespace.get(name) is self._replacements[default]:
-                        namespace[name] = default
+                for holder, name, default in swapped:
+                    _users.subtract([place := (id(holder), name)])
+                    if not _users[place]:
+                        del _users[place]
+                        if _read(holder, name) is self._replacements[default]:
+                            _write(holder, name, default)
+
+
+def _places_known_to(function: Any) -> list[Place]:
+    """A pack's function that stands in the default's place may have kept the default, to hand calls down to it.
+
+    One that names a kernel of ComfyUI's has chosen it.
+    """
+    code = function.__code__
+    places: list[Place] = [(function.__globals__, name) for name in code.co_names]
+    places += zip(function.__closure__ or (), code.co_freevars, strict=True)
+    return [(holder, name) for holder, name in places if not name.startswith("attention_")]
+
+
+def _read(holder: Holder, name: str) -> Any:
+    with contextlib.suppress(ValueError):  # An empty cell.
+        return holder.cell_contents if isinstance(holder, CellType) else holder.get(name)
+
+
+def _write(holder: Holder, name: str, function: Attention) -> None:
+    if isinstance(holder, CellType):
+        holder.cell_contents = function
+    else:
+        holder[name] = function
 
 
 def _is_hosts(function: Any) -> bool:

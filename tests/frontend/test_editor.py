@@ -156,7 +156,7 @@ def test_reports_from_a_gpu_lead_with_the_verdict(editor):
 
 
 @on("pinned-classic", "pinned-newer", "newest-classic", "newest-newer")
-def test_the_verdict_shows_on_a_subgraph_and_under_the_launch_flag(editor):
+def test_the_verdict_shows_on_a_subgraph(editor):
     attention, compiled = editor.add("SagePatchAttention", 0, 100), editor.add("SagePatchCompile", 500, 100)
     outer = in_a_subgraph(editor, attention, compiled)
     inner = editor.page.evaluate("id => app.rootGraph.getNodeById(id).subgraph.nodes.map((node) => node.id)", outer)
@@ -165,10 +165,15 @@ def test_the_verdict_shows_on_a_subgraph_and_under_the_launch_flag(editor):
     assert "sagepatch_status" not in json.dumps(editor.exported()) and "faster" not in json.dumps(editor.exported())
     expect(editor.toasts()).to_have_count(0)
 
-    for number in range(2):
-        replay(editor, *[(None, "attention", "gain")] * (number + 1))
-        expect(editor.toasts()).to_have_text(re.compile(r"--use-sage-attention\s*[\d.]+× faster: "))
+    replay(editor)
     editor.expect_badge(outer, "SagePatch: Not used in this run.")
+
+
+@BOTH_FRONT_ENDS
+def test_the_launch_flag_tells_its_verdict_once(editor):
+    for samplers in (1, 2):
+        replay(editor, *[(None, "attention", "gain")] * samplers)
+        expect(editor.toasts()).to_have_text(re.compile(r"--use-sage-attention\s*[\d.]+× faster: "))
 
 
 @BOTH_FRONT_ENDS

@@ -73,6 +73,17 @@ def test_another_packs_function_keeps_its_calls_and_we_get_those_it_hands_down(w
     assert wan_file.optimized_attention is host.optimized_attention is host.attention_pytorch
 
 
+def test_a_function_that_has_kept_the_default_hands_its_calls_down_to_us(wan, way_in, monkeypatch):
+    original = wan_file.optimized_attention
+
+    def theirs(q, k, *args, **named):
+        return (host.attention_pytorch if q.shape == k.shape else original)(q, k, *args, **named)
+
+    monkeypatch.setattr(wan_file, "optimized_attention", theirs)
+    assert wan.sample(way_in.apply(wan.model)).attention["calls"] == {"planted": 6}
+    assert original is host.attention_pytorch
+
+
 def test_a_function_in_a_file_that_holds_no_layer_runs_as_often_as_under_stock(flux, take_over, monkeypatch):
     calls = []
     theirs = lambda *args, **named: calls.append(None) or host.attention_pytorch(*args, **named)  # noqa: E731

@@ -70,7 +70,7 @@ def test_a_server_whose_queue_has_changed_loses_only_the_status(wan, monkeypatch
     monkeypatch.setattr(notices, "listeners", [connection._Sender(server).send])
     with listening() as records:
         assert wan.sample(patched(wan.model, "native")).attention["calls"] == {"native": 12}
-    assert "the status on the nodes is off" in records[0].getMessage() and not notices.listeners
+    assert any("the status on the nodes is off" in each.getMessage() for each in records) and not notices.listeners
 
 
 def test_a_compile_part_that_cannot_be_set_up_leaves_attention_at_work(wan, graphs, monkeypatch):
