@@ -111,7 +111,8 @@ def pack_keys_and_values(
             weights = seen / tl.maximum(tl.sum(seen), 1.0)
         centre = tl.sum(sample.to(tl.float32) * weights[:, None], 0)
         if centres is not None:
-            tl.store(centres + slice_index.to(tl.int64) * DIM + channels, centre, mask=start == 0)
+            # Triton 3.9's interpreter cannot spread a scalar mask by itself.
+            tl.store(centres + slice_index.to(tl.int64) * DIM + channels, centre, mask=channels * 0 + start == 0)
         signs = load_rotation(rotation, DIM)
         rotated_centre = tl.sum(rotate(sample, signs) * weights[:, None], 0)
         rows = tl.minimum(start + slots, length - 1)  # Copies of the last key leave the scale as it is.
