@@ -70,13 +70,12 @@ def _verdict(supervised: Supervised) -> dict[str, Any]:
     supervisor, attention = supervised.supervisor, supervised.attention
     if attention and attention.chosen_by and not (attention.stepped_aside or attention.run.report.calls):
         return {"not_compared": f"{next(iter(attention.chosen_by))} took every attention call"}  # It is only borrowed.
-    if any(part.fault for part in supervised.parts):
-        return {"not_compared": "a node failed in this run"}
     if (verdict := supervisor.verdict) is None:
         return {"not_compared": supervisor.not_compared or "it could not be set up"}
     speed_up = verdict.stock_ms / verdict.ms
     times = {"ms": verdict.ms, "stock_ms": verdict.stock_ms, "calls_in_a_step": supervised.calls_in_a_step}
     limits = {
+        "until a node failed": any(part.fault for part in supervised.parts),
         "in the steps from start_percent to end_percent": attention and attention.is_for_some_steps,
         "for one of the two models": supervised.calls_in_a_step is None,
         "as measured at a similar size": verdict.size != supervised.size,

@@ -78,6 +78,7 @@ def test_a_step_cache_neither_keeps_the_damage_nor_sees_the_repeat(wan, graphs, 
     sampled = wan.sample(compiled(cached(wan.model)) if cache_first else cached(compiled(wan.model)), steps=10)
     expected = wan.sample(cached(wan.model), steps=10)
     assert sampled.compile["repeated_model_calls"] == 1 and "speed_up" in sampled.compile["verdict"]
+    assert "until a node failed" in sampled.compile["verdict"]["limits"]
     assert sampled.error_against(expected) < TOLERANCE < expected.error_against(wan.sample(steps=10)) / 3
 
 
