@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .forward import FP8_HEADROOM
-from .packing import ROUNDER, ROUNDER_BITS
+from .packing import KEY_BIASES, ROUNDER, ROUNDER_BITS
 
 LARGEST_BYTE = gl.constexpr(126.0)  # 448 in e4m3. The next is NaN.
 # Each takes four values and leaves their bytes in the first of four results. Handed out of a branch as single bytes,
@@ -63,13 +63,26 @@ def powers_as_bytes(scores, scale, max_score, acc):
 
 
 @gluon.jit
+def start_of(biases, is_biased, KEYS: gl.constexpr):
+    """A tile's biases. With a list of tiles, `is_biased` is one more than the tile's number."""
+    if len(biases) == 1:
+        return biases[0]
+    else:
+        metadata, summary_biases, first_summary = biases
+        tile = is_biased.to(gl.int32) - 1
+        own = metadata + tile * (KEY_BIASES + KEYS) + KEY_BIASES
+        return gl.where(tile < first_summary, own, summary_biases + (tile - first_summary) * KEYS)
+
+
+@gluon.jit
 def probabilities(scores, scale, floor, biases, is_biased, acc, FP8: gl.constexpr):
     """A tile's probabilities, and their `max_score`, which is at least `floor`.
 
     No matrix product may stand in these branches: ptxas 12.8 lets one use a descriptor that only the other sets.
     """
     if is_biased != 0:
-        bias = gl.load(biases + gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout)))
+        slots = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
+        bias = gl.load(start_of(biases, is_biased, scores.shape[1]) + slots)
         # Converted another way than below, or the compiler shares the conversion and runs out of registers.
         biased = ((scores + ROUNDER_BITS).to(gl.float32, bitcast=True) - ROUNDER) * scale[:, None] + bias[None, :]
         max_score = gl.maximum(floor, gl.max(biased, 1))

@@ -36,6 +36,25 @@ def load_rows(
 
 
 @triton.jit
+def load_slots(
+    x, batch_stride, token_stride, head_stride, channel_stride, slice_index, heads, slots, length,
+    summaries, order, tokens, groups, HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """With an `order`, a slice's slots hold its tokens in that order, and from the next whole tile on its summaries."""
+    if order is None:
+        return load_rows(
+            x, batch_stride, token_stride, head_stride, channel_stride, slice_index, heads, slots, length, HEAD_DIM, DIM
+        )
+    else:
+        slice_index, group = slice_index.to(tl.int64), slots - tl.cdiv(tokens, KEYS) * KEYS
+        rows = tl.load(order + slice_index * tokens + slots, mask=slots < tokens, other=0).to(tl.int64)
+        x += slice_index // heads * batch_stride + slice_index % heads * head_stride
+        starts = tl.where(group < 0, x + rows * token_stride, summaries + (slice_index * groups + group) * DIM)
+        inside, channels = (slots < tokens) | ((group >= 0) & (group < groups)), tl.arange(0, DIM)[None, :]
+        return tl.load(starts[:, None] + channels, mask=inside[:, None] & (channels < HEAD_DIM), other=0.0)
+
+
+@triton.jit
 def load_rotation(rotation, DIM: tl.constexpr):
     width: tl.constexpr = DIM if DIM < WIDEST_ROTATION else WIDEST_ROTATION
     signs = tl.load(rotation + tl.arange(0, width)[:, None] * width + tl.arange(0, width)[None, :])

@@ -1,0 +1,168 @@
+"""Kernels that summarise a head's regrouped keys, and list the tiles that each block of queries computes."""
+
+import triton
+import triton.language as tl
+
+from ..sparsity import budgets
+from .packing import HIDING_BIAS, INTERPRETED, LOG2_E, load_bias, load_rows
+
+GROUP, LOG2_GROUP = tl.constexpr(32), tl.constexpr(5.0)  # Keys in a summary: a quarter less error than with 128.
+TILES_AT_ONCE = tl.constexpr(64)
+# A tile's facts: the mean square of its keys' and its values' distance from their summaries, and whether it has a bias.
+K_SPREAD, V_SPREAD, HAS_BIAS, FACTS = (tl.constexpr(place) for place in range(4))
+WORDS, LEVEL, FIRST_BUDGET = (tl.constexpr(x) for x in (budgets.WORDS, budgets.LEVEL, budgets.FIRST_BUDGET))
+LEAST_SKIPPED = tl.constexpr(0.125)  # A block that can spare fewer of its tiles keeps all.
+NEVER = tl.constexpr(0x7F800000)  # The risk of a tile that must be computed, as bits: infinity.
+
+
+@triton.jit
+def for_product(x):
+    if INTERPRETED:  # It has no bf16 arithmetic.
+        return x.to(tl.float32)
+    elif x.dtype == tl.float32:
+        return x.to(tl.bfloat16)
+    else:
+        return x
+
+
+@triton.jit
+def summarise(x, summaries, tile, KEYS: tl.constexpr, DIM: tl.constexpr):
+    """Stores the mean of each group. Returns the tile's mean, and the mean square of what the groups' means miss."""
+    groups = x.to(tl.float32).reshape(KEYS // GROUP, GROUP, DIM)
+    means = tl.sum(groups * (1.0 / GROUP), 1)
+    rows = tile * (KEYS // GROUP) + tl.arange(0, KEYS // GROUP)
+    tl.store(summaries + rows[:, None] * DIM + tl.arange(0, DIM)[None, :], means.to(summaries.dtype.element_ty))
+    missed = groups - means[:, None, :]
+    return tl.sum(means * (GROUP / KEYS), 0), tl.sum(tl.sum(tl.sum(missed * missed, 1), 1)) * (1.0 / KEYS)
+
+
+@triton.jit(
+    do_not_specialize=["mask_batch", "mask_head", "heads", "length", "packed_length"],
+    do_not_specialize_on_alignment=["mask"],
+)
+def route_summaries(
+    k, k_batch, k_token, k_head, k_channel, v, v_batch, v_token, v_head, v_channel,
+    mask, mask_batch, mask_head, mask_key, order, k_summaries, v_summaries, biases, means, facts,
+    heads, length, packed_length, HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """One tile. It also writes the mask in the new order, in which the summaries of a biased tile are hidden."""
+    tile, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(length, KEYS)
+    slice_index, slots = tile // tiles, tl.program_id(0) % tiles * KEYS + tl.arange(0, KEYS)
+    rows = tl.load(order + slice_index * length + slots, mask=slots < length, other=length)
+    bias = tl.zeros([KEYS], tl.float32)
+    if mask is not None:
+        mask += slice_index // heads * mask_batch + slice_index % heads * mask_head
+        bias = load_bias(mask + rows.to(tl.int64) * mask_key, slots < length)
+    bias = tl.where(slots < length, bias, -float("inf"))
+    has_bias = tl.max((bias != 0).to(tl.float32))
+    biases += slice_index * packed_length
+    tl.store(biases + slots, bias * (1.0 / LOG2_E))
+    groups = tl.program_id(0) % tiles * (KEYS // GROUP) + tl.arange(0, KEYS // GROUP)
+    tl.store(biases + tiles * KEYS + groups, tl.where(has_bias != 0, -float("inf"), 0.0))
+
+    rows = tl.where(bias > HIDING_BIAS, rows, length)  # Padding can hold anything.
+    keys = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
+    values = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
+    mean, k_spread = summarise(keys, k_summaries, tile, KEYS, DIM)
+    _, v_spread = summarise(values, v_summaries, tile, KEYS, DIM)
+    tl.store(means + tile * DIM + tl.arange(0, DIM), mean.to(means.dtype.element_ty))
+    tl.store(facts + tile * FACTS + K_SPREAD, k_spread)
+    tl.store(facts + tile * FACTS + V_SPREAD, v_spread)
+    tl.store(facts + tile * FACTS + HAS_BIAS, has_bias)
+
+
+@triton.jit
+def tile_scores(queries, means, facts, some, tiles, log2_scale):
+    """Against each tile's mean key. A biased tile counts for nothing, which overstates the others' mass."""
+    channels = tl.arange(0, queries.shape[1])
+    keys = tl.load(means + some[:, None] * queries.shape[1] + channels[None, :], mask=some[:, None] < tiles, other=0.0)
+    has_bias = tl.load(facts + some * FACTS + HAS_BIAS, mask=some < tiles, other=1.0)
+    return tl.dot(queries, for_product(keys).T) * log2_scale + tl.where(has_bias != 0, -1e30, 0.0)[None, :]
+
+
+@triton.jit(do_not_specialize=["heads", "group", "length"])
+def route_masses(
+    q, q_batch, q_token, q_head, q_channel, order, means, facts, masses, log2_scale, heads, group, length,
+    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """For some rows and each tile: the sum of the squares of its share of a row's mass, times the query's size.
+
+    Squares let a few rows that lean on one tile outweigh many that touch it.
+    """
+    strips, tiles = tl.cdiv(length, ROWS), tl.cdiv(length, KEYS)
+    slice_index, slots = tl.program_id(0) // strips, tl.program_id(0) % strips * ROWS + tl.arange(0, ROWS)
+    kv_slice = (slice_index // group).to(tl.int64)
+    rows = tl.load(order + kv_slice * length + slots, mask=slots < length, other=length)
+    queries = load_rows(q, q_batch, q_token, q_head, q_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
+    scaled = queries.to(tl.float32) * (log2_scale / LOG2_E)
+    size = tl.sum(scaled * scaled, 1) * (1.0 / HEAD_DIM)
+    queries = for_product(queries)
+    means += kv_slice * tiles * DIM
+    facts += kv_slice * tiles * FACTS
+    top, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    for first in tl.range(0, tiles, TILES_AT_ONCE):
+        scores = tile_scores(queries, means, facts, first + tl.arange(0, TILES_AT_ONCE), tiles, log2_scale)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        total = total * tl.math.exp2(top - new_top) + tl.sum(tl.math.exp2(scores - new_top[:, None]), 1)
+        top = new_top
+    shift = 2.0 * (top + tl.math.log2(total)) - tl.math.log2(size + 1e-30)
+    masses += tl.program_id(0).to(tl.int64) * tiles
+    for first in tl.range(0, tiles, TILES_AT_ONCE):
+        some = first + tl.arange(0, TILES_AT_ONCE)
+        scores = tile_scores(queries, means, facts, some, tiles, log2_scale)
+        tl.store(masses + some, tl.sum(tl.math.exp2(2.0 * scores - shift[:, None]), 0), mask=some < tiles)
+
+
+@triton.jit(
+    do_not_specialize=["heads", "group", "length", "exact", "width", "state_batch"],
+    do_not_specialize_on_alignment=["state"],
+)
+def route_lists(
+    masses, facts, signals, state, state_batch, lists, counts, turns, summary_biases, forced_share,
+    heads, group, length, exact, width,
+    KEYS: tl.constexpr, ROWS: tl.constexpr, STRIP: tl.constexpr, MOST_TILES: tl.constexpr,
+):  # fmt: skip
+    """One block of queries leaves out its tiles of least risk, until their risks add up to the head's budget.
+
+    A tile's risk is its share of the mass, times how far its scores and its values stray from their summaries.
+    """
+    block, blocks, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(length, ROWS), tl.cdiv(length, KEYS)
+    slice_index, start = block // blocks, tl.program_id(0) % blocks * ROWS
+    every, strips = tl.arange(0, MOST_TILES), tl.cdiv(length, STRIP)
+    inside = every < tiles
+    mass = tl.zeros([MOST_TILES], tl.float32)
+    for part in tl.static_range(ROWS // STRIP):
+        strip = start // STRIP + part
+        mass += tl.load(masses + (slice_index * strips + strip) * tiles + every, inside & (strip < strips), 0.0)
+    facts += (slice_index // group * tiles + every) * FACTS
+    value_spread = tl.load(facts + V_SPREAD, inside, 0.0) / (tl.load(signals + slice_index) + 1e-30)
+    # A wrong weight is an error even where the values of a group are all alike.
+    risk = mass / tl.minimum(length - start, ROWS) * tl.load(facts + K_SPREAD, inside, 0.0) * (value_spread + 0.25)
+    risk = tl.sqrt(risk)
+    is_own = (every * KEYS < start + ROWS) & ((every + 1) * KEYS > start)
+    needed = is_own | (every * KEYS < exact) | (start < exact) | (tl.load(facts + HAS_BIAS, inside, 1.0) != 0)
+    bits = tl.where(needed, NEVER, risk.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+
+    level = tl.load(state + slice_index // heads * state_batch + slice_index % heads * WORDS + LEVEL)
+    budget = tl.where(forced_share > 0, (1.0 - forced_share) * tiles, FIRST_BUDGET * tl.math.exp2(level))
+    cost = tl.where(bits >= NEVER, 0.0, tl.where(forced_share > 0, 1.0, risk))
+    threshold = 0
+    for bit in tl.range(30, 10, -1):
+        higher = threshold | (1 << bit)
+        threshold = tl.where(tl.sum(tl.where(bits < higher, cost, 0.0)) <= budget, higher, threshold)
+    skipped = bits < tl.minimum(threshold, NEVER)
+    skipped = skipped & (tl.sum(skipped.to(tl.int32)) >= LEAST_SKIPPED * tiles)
+
+    summary_tiles = width - tiles
+    summaries = tl.where(tl.max(skipped.to(tl.int32)) != 0, summary_tiles, 0)
+    kept = (inside & ~skipped).to(tl.int32)
+    lists += block * width
+    tl.store(lists + every, tiles + every, mask=every < summaries)
+    tl.store(lists + summaries + tl.cumsum(kept, 0) - kept, every, mask=kept != 0)
+    count = summaries + tl.sum(kept)
+    tl.store(counts + block, count)
+    # Long lists start first, and within a class the heads stay together, for the cache.
+    tl.store(turns + block, ((2 * count < tiles).to(tl.int8) + (4 * count < tiles).to(tl.int8)))
+    groups = every[:, None] * (KEYS // GROUP) + tl.arange(0, KEYS // GROUP)[None, :]
+    weights = tl.where(skipped, LOG2_GROUP, -float("inf"))[:, None]
+    tl.store(summary_biases + block * summary_tiles * KEYS + groups, weights, mask=groups < summary_tiles * KEYS)

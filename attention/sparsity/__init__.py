@@ -1,0 +1,1 @@
+"""Sparse attention: which tiles a head keeps, and its budget."""
