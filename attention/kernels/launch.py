@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..call import Call, Result
 from . import forward, packing
+from .mma_launch import attend_with_mma
 from .packed import Packed, PackedQueries, expanded_mask, pack_keys_and_values, pack_queries
 from .starter import TRITON, start
 from .tiles import Tiles, padded_head_dim, portable_tiles, specialised_tiles
@@ -59,9 +60,11 @@ def quantised_attention(call: Call, fp8: bool, tiles: Tiles) -> Result:
 def _launch(call: Call, fp8: bool, tiles: Tiles, into: Result | None = None) -> Result:
     alarm = call.alarm if call.alarm is not None else _unread_alarm(call.device)
     packed = pack_keys_and_values(call, fp8, tiles)
-    queries = None if tiles.specialised else pack_queries(call, packed, tiles)
+    queries = None if tiles.specialised or tiles.mma else pack_queries(call, packed, tiles)
     result = into or call.empty_result()
-    if queries is None:
+    if tiles.mma:
+        attend_with_mma(call, packed, result, alarm, fp8, tiles)
+    elif queries is None:
         attend_on_hopper(call, packed, result[0], alarm, fp8, tiles)
     else:
         _attend_portably(call, queries, packed, result, alarm, fp8, tiles)

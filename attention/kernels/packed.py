@@ -21,6 +21,7 @@ class Packed(NamedTuple):
     metadata: Tensor
     centres: Tensor | None  # What was taken from K, for the LSE.
     rotation: Tensor
+    channel_scales: Tensor | None = None  # What each channel of V was divided by, for INT8 values.
 
 
 class PackedQueries(NamedTuple):
@@ -30,7 +31,7 @@ class PackedQueries(NamedTuple):
 
 
 @functools.cache
-def _rotation(dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def rotation_matrix(dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A Hadamard matrix with fixed random row signs. Entries of ±1 are exact in every dtype."""
     matrix = torch.ones(1, 1, device="cpu")
     while len(matrix) < dim:
@@ -48,6 +49,8 @@ def expanded_mask(call: Call, kind: str) -> Tensor | None:
 
 def _largest_value(fp8: bool, tiles: Tiles) -> float:
     """What a tile of V is scaled to. An fp16 accumulator must hold that times an FP8 probability for each key."""
+    if tiles.integer_values:
+        return 127.0
     if not fp8:
         return 1.0
     # A power of two below FP8's largest, so that V is rounded as finely as in the full range.
@@ -59,7 +62,9 @@ def pack_keys_and_values(call: Call, fp8: bool, shape: Tiles) -> Packed:
     slices = call.batch * call.kv_heads
     tiles = slices * math.ceil(call.keys / keys)
     v_dtype = torch.float8_e4m3fn if fp8 and not packing.INTERPRETED.value else torch.float16
-    v_shape = (tiles * dim, keys) if fp8 else (tiles * keys, dim)
+    v_dtype = torch.uint8 if shape.integer_values else v_dtype
+    transposed = fp8 or shape.mma
+    v_shape = (tiles * dim, keys) if transposed else (tiles * keys, dim)
     # fp32 inputs are rotated in bf16: the same range, in half the shared memory.
     rotation_dtype = torch.float16 if k.dtype == torch.float16 else torch.bfloat16
     packed = Packed(
@@ -67,14 +72,15 @@ def pack_keys_and_values(call: Call, fp8: bool, shape: Tiles) -> Packed:
         k.new_empty(v_shape, dtype=v_dtype),
         k.new_empty((tiles, packing.KEY_BIASES.value + keys), dtype=torch.float32),
         k.new_empty((slices, dim), dtype=torch.float32) if call.wants_lse else None,
-        _rotation(min(dim, packing.WIDEST_ROTATION.value), rotation_dtype, call.device),
+        rotation_matrix(min(dim, packing.WIDEST_ROTATION.value), rotation_dtype, call.device),
+        k.new_empty((slices, dim), dtype=torch.float32) if shape.integer_values else None,
     )
     mask = expanded_mask(call, "keys")
     mask_strides = (0, 0, 0) if mask is None else (mask.stride(0), mask.stride(1), mask.stride(3))
     start(
         packing.pack_keys_and_values, 2 * tiles,
         k, *k.stride(), v, *v.stride(), mask, *mask_strides, *packed, call.kv_heads, call.keys,
-        call.head_dim, dim, keys, fp8, _largest_value(fp8, shape), num_warps=4,
+        call.head_dim, dim, keys, fp8 and not shape.integer_values, transposed, _largest_value(fp8, shape), num_warps=4,
     )  # fmt: skip
     return packed
 

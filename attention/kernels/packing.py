@@ -89,10 +89,11 @@ def load_bias(pointers, inside):
 )
 def pack_keys_and_values(
     k, k_batch, k_token, k_head, k_channel, v, v_batch, v_token, v_head, v_channel,
-    mask, mask_batch, mask_head, mask_key, packed_k, packed_v, metadata, centres, rotation, heads, length,
-    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr, LARGEST_VALUE: tl.constexpr,
+    mask, mask_batch, mask_head, mask_key, packed_k, packed_v, metadata, centres, rotation, channel_scales, heads, length,
+    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr, TRANSPOSED: tl.constexpr,
+    LARGEST_VALUE: tl.constexpr,
 ):  # fmt: skip
-    """One pass. Even jobs pack a tile of K: centred, rotated, INT8. Odd ones a tile of V: FP8 or fp16."""
+    """One pass. Even jobs pack a tile of K: centred, rotated, INT8. Odd ones a tile of V: INT8, FP8 or fp16."""
     job = tl.program_id(0)
     tile = job // 2
     slice_index, start = tile // tl.cdiv(length, KEYS), tile % tl.cdiv(length, KEYS) * KEYS
@@ -100,9 +101,9 @@ def pack_keys_and_values(
     tile_info, place = metadata + tile.to(tl.int64) * (KEY_BIASES + KEYS), tile.to(tl.int64) * (KEYS * DIM)
     if mask is not None:
         mask += (slice_index // heads).to(tl.int64) * mask_batch + (slice_index % heads).to(tl.int64) * mask_head
+    sampled = (tl.arange(0, CENTRE_ROWS).to(tl.int64) * length // CENTRE_ROWS).to(tl.int32)
     if job % 2 == 0:
         # Softmax ignores any shift of K, so the mean of a sample will do, and saves a pass over K.
-        sampled = (tl.arange(0, CENTRE_ROWS).to(tl.int64) * length // CENTRE_ROWS).to(tl.int32)
         sample = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, sampled, length, HEAD_DIM, DIM)
         weights = tl.full([CENTRE_ROWS], 1.0 / CENTRE_ROWS, tl.float32)
         if mask is not None:  # Padding can hold anything, so it sets neither the centre nor a scale.
@@ -141,17 +142,32 @@ def pack_keys_and_values(
             is_biased = tl.where((start == 0) & (length <= FEW_KEYS), 1.0, is_biased)
         tl.store(tile_info + IS_BIASED, is_biased)
 
-        if FP8:  # Keys in the order in which the attention kernels leave the probabilities.
+        if FP8 or channel_scales is not None:  # Keys in the order in which the attention kernels leave the probabilities.
             rows = start + ((slots & ~14) | ((slots & 2) << 2) | ((slots & 12) >> 1))
         values = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
-        largest = largest_magnitude(values.to(tl.float32), None)
+        values = values.to(tl.float32)
+        if mask is not None:  # Hidden values would set the scale of those that are seen.
+            values *= (load_bias(mask + rows.to(tl.int64) * mask_key, rows < length) > -float("inf")).to(tl.float32)[:, None]
+        if channel_scales is not None:
+            some = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, sampled, length, HEAD_DIM, DIM)
+            sizes = tl.sum(tl.abs(some.to(tl.float32)) * (1.0 / CENTRE_ROWS), 0)
+            sizes = tl.maximum(sizes / (tl.sum(sizes * (1.0 / HEAD_DIM)) + SCALE_FLOOR), 1.0)
+            tl.store(channel_scales + slice_index.to(tl.int64) * DIM + channels, sizes, mask=channels * 0 + start == 0)
+            values *= (1.0 / sizes)[None, :]
+        largest = largest_magnitude(values, None)
         v_scale = largest / LARGEST_VALUE + SCALE_FLOOR
         tl.store(tile_info + V_SCALE, tl.where(largest == 0, 0.0, v_scale))
-        scaled = values.to(tl.float32) * (1.0 / v_scale)
-        if FP8:  # An FP8 product needs the summed axis dense.
-            tl.store(packed_v + place + channels[None, :] * KEYS + slots[:, None], to_fp8(scaled))
+        scaled = values * (1.0 / v_scale)
+        if channel_scales is not None:
+            narrow = to_int8(scaled + 128.0).to(tl.uint8, bitcast=True)
+        elif FP8:
+            narrow = to_fp8(scaled)
         else:
-            tl.store(packed_v + place + slots[:, None] * DIM + channels[None, :], scaled.to(tl.float16))
+            narrow = scaled.to(tl.float16)
+        if TRANSPOSED:  # An 8-bit product needs the summed axis dense.
+            tl.store(packed_v + place + channels[None, :] * KEYS + slots[:, None], narrow)
+        else:
+            tl.store(packed_v + place + slots[:, None] * DIM + channels[None, :], narrow)
 
 
 @triton.jit(do_not_specialize=["heads", "group", "length"])

@@ -16,6 +16,9 @@ class Tiles:
     half_accumulator: bool = False
     most_registers: int | None = None
     specialised: bool = False  # For the Hopper kernel.
+    mma: bool = False  # For the `mma.sync` kernel.
+    integer_values: bool = False  # Its second product in INT8.
+    tuning: tuple[int, ...] = (2, 1, 0, 1)
 
     @property
     def name(self) -> str:

@@ -1,0 +1,479 @@
+// The attention kernel for cards whose matrix instruction is mma.sync. docs/kernels.md has the method.
+//
+// mma_launch.py defines FORM, BF16, DIM, KEYS, WARPS, STRIPS and LISTED. A "strip" is the 16 queries of one matrix
+// instruction, of which a lane holds two rows: r = 0 and 1. Scores are in base 2.
+
+#include "mma_ptx.cuh"
+
+enum Form { INT8, FP8, FP16, FP16_WIDE };  // Of the second product.
+
+struct Arguments {
+    const unsigned short* q;
+    const char* k;
+    const char* v;
+    const float* metadata;
+    const unsigned short* rotation;  // Its first 16 columns, transposed.
+    const float* centres;
+    const float* channel_scales;
+    unsigned short* out;
+    float* lse;
+    int* alarm;
+    const int* tile_lists;
+    const int* tile_counts;
+    const int* blocks;
+    const int* query_order;
+    const float* summary_biases;
+    i64 q_batch, q_token, q_head, out_batch, out_token, lse_batch;
+    int heads, group, queries, head_dim, key_tiles, list_length, first_summary;
+    float log2_scale;
+};
+
+constexpr int THREADS = 32 * WARPS, ROWS = 16 * STRIPS * WARPS;
+constexpr int V_ROW_BYTES = KEYS * (FORM >= FP16 ? 2 : 1);
+constexpr int K_BYTES = KEYS * DIM, V_BYTES = DIM * V_ROW_BYTES, INFO_BYTES = 16;
+constexpr int TOGETHER = PIPE & 4 ? 1 : STRIPS;
+constexpr int QK_STEPS = DIM / 32, PV_STEPS = V_ROW_BYTES / 32;
+constexpr int KEY_BIASES = 4;  // Where they start in a tile's metadata, as in packing.py.
+constexpr int STAGE_BYTES = K_BYTES + V_BYTES + 256;
+
+constexpr float LOWEST_MAX = -1e30f, SCALE_FLOOR = 1e-35f;
+// An integer added to these bits is added to the float, so scores need no conversion.
+constexpr u32 ROUNDER_BITS = 0x4B400000;
+constexpr float ROUNDER = 12582912.0f;
+// Beyond it the rounding of ROUNDER * scale could overflow a probability. INT8's own error is then over 2^20.
+constexpr float STEEPEST_SCALE = 0.125f;
+// The logarithm of a tile's largest probability: 255, 448 or 256.
+constexpr float HEADROOM = FORM == INT8 ? 7.99435344f : FORM == FP8 ? 8.80735492f : 8.0f;
+constexpr float LARGEST_FP8_BYTE = 126.0f;
+// An integer below 2^23, read as a float, is itself times 2^-149. Weights make up for most of that.
+constexpr float WEIGHT_SHIFT = FORM == INT8 ? 100.0f : 0.0f, SUM_SHIFT = FORM == INT8 ? WEIGHT_SHIFT - 149 : 0.0f;
+// How far a tile may pass the sums' references before they are moved.
+constexpr float SCORE_SLACK = 16.0f, VALUE_SLACK = 256.0f;
+
+struct TileInfo {
+    float k_scale, v_scale, is_biased, unused;
+};
+
+// What a lane has summed over the tiles so far, relative to 2^reference and to v_reference.
+struct Sums {
+    float out[STRIPS][DIM / 8][4];
+    float probability[STRIPS][2];
+    float zero_point[STRIPS][2];  // INT8 values are stored plus 128. This times 128 is what that has added to `out`.
+#if PIPE & 1
+    float (*reference)[2];
+#else
+    float reference[STRIPS][2];
+#endif
+    float v_inverse[STRIPS];
+};
+
+struct Queries {
+#if Q_SHARED
+    uint4* bytes;
+#else
+    u32 bytes[STRIPS][QK_STEPS][4];
+#endif
+#if PIPE & 2
+    float (*scale)[2];
+#else
+    float scale[STRIPS][2];
+#endif
+};
+
+#define FOR_EACH_ROW UNROLLED (int strip = 0; strip < STRIPS; strip++) UNROLLED (int r = 0; r < 2; r++)
+
+constexpr int AHEAD = PIPE / 8 % 4 * 2, K_AHEAD = PIPE / 32 * 4;
+__constant__ u32 zero;
+INLINE u32 after(u32 result, u32 address) { return address | result & zero; }
+INLINE u32 lane() { return threadIdx.x % 32; }
+INLINE float2 from_pair(u32 pair) { return BF16 ? from_bf16_pair(pair) : from_fp16_pair(pair); }
+INLINE u32 to_pair(float low, float high) { return BF16 ? to_bf16_pair(low, high) : to_fp16_pair(low, high); }
+
+// Where a row's 16-byte chunk lies in shared memory: eight rows of one column fall in eight different banks.
+template <int ROW_BYTES> INLINE u32 swizzled(u32 row, u32 chunk) {
+    return row * ROW_BYTES + (chunk ^ (ROW_BYTES == 64 ? row / 2 % 4 : row % 8)) * 16;
+}
+
+// The channel in a row of V's tile. In this order a lane ends with eight neighbouring channels, which is one store.
+INLINE constexpr u32 channel_in(u32 row) { return row & ~30 | (row & 6) << 2 | (row & 24) >> 2; }
+
+template <int HEIGHT, int ROW_BYTES, bool IS_V> INLINE void copy_tile(u32 to, const char* from) {
+    constexpr int CHUNKS = ROW_BYTES / 16, ROWS_AT_ONCE = THREADS / CHUNKS;
+    const u32 row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
+    to += swizzled<ROW_BYTES>(row, chunk);
+    from += (IS_V ? channel_in(row) : row) * ROW_BYTES + chunk * 16;
+    UNROLLED (int first = 0; first < HEIGHT; first += ROWS_AT_ONCE)
+        copy_16_bytes(to + first * ROW_BYTES, from + (IS_V ? channel_in(first) : first) * ROW_BYTES);
+}
+
+INLINE void copy_keys(const Arguments& a, u32 stage, u32 tile) {
+    copy_tile<KEYS, DIM, false>(stage, a.k + (i64)tile * K_BYTES);
+    if (threadIdx.x == 0) copy_16_bytes(stage + K_BYTES + V_BYTES, a.metadata + (i64)tile * (KEY_BIASES + KEYS));
+}
+
+INLINE void copy_values(const Arguments& a, u32 stage, u32 tile) {
+    copy_tile<DIM, V_ROW_BYTES, true>(stage + K_BYTES, a.v + (i64)tile * V_BYTES);
+}
+
+// The right operands of two steps of a product, for the eight columns of `block`.
+template <int ROW_BYTES> INLINE void load_operands(u32 (&b)[4], u32 tile, int block, int step) {
+    load_matrices(b, (tile ^ step * 32) + block * 8 * ROW_BYTES);
+}
+
+// The program's queries: which head, and which row each lane holds.
+struct Place {
+    int block, slice, batch, head, first_slot;
+
+    INLINE Place(const Arguments& a) {
+        const u32 blocks = (a.queries + ROWS - 1) / ROWS;
+        block = LISTED && a.blocks ? a.blocks[blockIdx.x] : blockIdx.x;
+        slice = block / blocks, batch = (u32)slice / a.heads, head = (u32)slice % a.heads;
+        first_slot = block % blocks * ROWS + threadIdx.x / 32 * 16 * STRIPS + lane() / 4;
+    }
+
+    // -1 past the last query.
+    INLINE int row(const Arguments& a, int strip, int r) const {
+        const int slot = first_slot + 16 * strip + 8 * r;
+        if (slot >= a.queries) return -1;
+        return LISTED && a.query_order ? a.query_order[(i64)slice * a.queries + slot] : slot;
+    }
+
+    INLINE float* lse(const Arguments& a, int row) const {
+        return a.lse + batch * a.lse_batch + (i64)head * a.queries + row;
+    }
+};
+
+// Leaves in the LSE what centring K took from each of the row's scores.
+INLINE void store_mean_score(const Arguments& a, const Place& place, int row, const uint2 (&q)[DIM / 16]) {
+    const float4* centre = (const float4*)(a.centres + (i64)(place.slice / a.group) * DIM) + lane() % 4;
+    float sum = 0;
+    UNROLLED (int g = 0; g < DIM / 16; g++) {
+        const float2 low = from_pair(q[g].x), high = from_pair(q[g].y);
+        const float4 c = centre[4 * g];
+        sum += low.x * c.x + low.y * c.y + high.x * c.z + high.y * c.w;
+    }
+    sum = quad_sum(sum);
+    if (row >= 0 && lane() % 4 == 0) *place.lse(a, row) = sum * a.log2_scale;
+}
+
+// A lane holds channels 16 g + 4 (lane % 4) + 0..3 of two rows, before and after. The matrix unit rotates each group
+// of 16 channels, and sums and differences mix the groups.
+INLINE void rotate(const Arguments& a, const uint2 (&q)[2][DIM / 16], float (&rotated)[2][DIM / 16][4]) {
+    UNROLLED (int g = 0; g < DIM / 16; g++) UNROLLED (int half = 0; half < 2; half++) {
+        const int column = lane() / 8 * 4 + 2 * half + lane() / 4 % 2;
+        const uint2 signs = *(const uint2*)(a.rotation + column * DIM + 16 * g + lane() % 4 * 4);
+        const u32 left[4] = {q[0][g].x, q[1][g].x, q[0][g].y, q[1][g].y};
+        u32 c[4] = {};
+        BF16 ? mma_bf16(c, left, signs.x, signs.y) : mma_fp16(c, left, signs.x, signs.y);
+        UNROLLED (int i = 0; i < 4; i++) rotated[i / 2][g][2 * half + i % 2] = __uint_as_float(c[i]);
+    }
+    UNROLLED (int bit = 1; bit < DIM / 16; bit *= 2) UNROLLED (int g = 0; g < DIM / 16; g++) {
+        if (g & bit) continue;
+        UNROLLED (int i = 0; i < 8; i++) {
+            float &x = rotated[i / 4][g][i % 4], &y = rotated[i / 4][g + bit][i % 4];
+            const float difference = x - y;
+            x += y, y = difference;
+        }
+    }
+}
+
+INLINE void quantise_queries(const Arguments& a, const Place& place, Queries& queries) {
+    const unsigned short* head = a.q + place.batch * a.q_batch + place.head * a.q_head;
+    UNROLLED (int strip = 0; strip < STRIPS; strip++) {
+        uint2 q[2][DIM / 16];
+        UNROLLED (int r = 0; r < 2; r++) {
+            const int row = place.row(a, strip, r);
+            UNROLLED (int g = 0; g < DIM / 16; g++) {
+                const int channel = 16 * g + lane() % 4 * 4;
+                q[r][g] = row >= 0 && channel < a.head_dim ? *(const uint2*)(head + row * a.q_token + channel) : uint2{};
+            }
+        }
+        if (a.lse) UNROLLED (int r = 0; r < 2; r++) store_mean_score(a, place, place.row(a, strip, r), q[r]);
+        float rotated[2][DIM / 16][4];
+        rotate(a, q, rotated);
+        u32 bytes[QK_STEPS][4];
+        UNROLLED (int r = 0; r < 2; r++) {
+            float largest = 0;
+            UNROLLED (int i = 0; i < DIM / 4; i++) largest = max_keeping_nan(largest, fabsf(rotated[r][i / 4][i % 4]));
+            const float scale = quad_max(largest) * (1.0f / 127) + SCALE_FLOOR;
+            const float factor = __fdividef(a.log2_scale < 0 ? -1.0f : 1.0f, scale);
+            queries.scale[strip][r] = scale * fabsf(a.log2_scale);
+            UNROLLED (int g = 0; g < DIM / 16; g++) {
+                const float(&x)[4] = rotated[r][g];
+                bytes[g / 2][g % 2 * 2 + r] = to_s8(x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor);
+            }
+        }
+        UNROLLED (int step = 0; step < QK_STEPS; step++) {
+#if Q_SHARED
+            queries.bytes[(strip * QK_STEPS + step) * THREADS] = {bytes[step][0], bytes[step][1], bytes[step][2], bytes[step][3]};
+#else
+            UNROLLED (int i = 0; i < 4; i++) queries.bytes[strip][step][i] = bytes[step][i];
+#endif
+        }
+    }
+}
+
+// Each score comes out as the bits of ROUNDER + score.
+INLINE void multiply_keys(int first, const Queries& queries, u32 k_tile, u32 (&scores)[STRIPS][KEYS / 8][4]) {
+    UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int i = 0; i < KEYS / 2; i++)
+        scores[strip][i / 4][i % 4] = ROUNDER_BITS;
+    constexpr int LOADS = QK_STEPS / 2 * KEYS / 8;
+    u32 keys[LOADS][4];
+    const auto load = [&](int n) { load_operands<DIM>(keys[n], k_tile, n % (KEYS / 8), n / (KEYS / 8) * 2); };
+    UNROLLED (int step = 0; step < QK_STEPS; step += 2) {
+        u32 q[STRIPS][2][4];
+        UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int j = 0; j < 2; j++) {
+#if Q_SHARED
+            const uint4 x = queries.bytes[(strip * QK_STEPS + step + j) * THREADS];
+            q[strip][j][0] = x.x, q[strip][j][1] = x.y, q[strip][j][2] = x.z, q[strip][j][3] = x.w;
+#else
+            UNROLLED (int i = 0; i < 4; i++) q[strip][j][i] = queries.bytes[strip][step + j][i];
+#endif
+        }
+        UNROLLED (int block = 0; block < KEYS / 8; block++) {
+            const int n = step / 2 * (KEYS / 8) + block;
+            if (K_AHEAD && n >= K_AHEAD && n % 2 == 0) k_tile = after(scores[first + TOGETHER - 1][(n - K_AHEAD) % (KEYS / 8)][0], k_tile);
+            load(n);
+            const u32* k = keys[n];
+            UNROLLED (int j = 0; j < 2; j++) UNROLLED (int strip = first; strip < first + TOGETHER; strip++)
+                mma_s8(scores[strip][block], q[strip][j], k[2 * j], k[2 * j + 1]);
+        }
+    }
+}
+
+// Moves the references up to this tile, and the sums with them. After the first tile that is rare.
+INLINE void move_references(int first, Sums& sums, const float (&top)[STRIPS][2], float v_scale) {
+    const float v_inverse = fminf(sums.v_inverse[first], reciprocal(v_scale)), v_decay = v_inverse * reciprocal(sums.v_inverse[first]);
+    UNROLLED (int strip = first; strip < first + TOGETHER; strip++) sums.v_inverse[strip] = v_inverse;
+    UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int r = 0; r < 2; r++) {
+        const float reference = fmaxf(sums.reference[strip][r], top[strip][r]);
+        const float decay = power_of_two(sums.reference[strip][r] - reference);
+        __syncwarp();
+        sums.reference[strip][r] = reference;
+        sums.probability[strip][r] *= decay;
+        sums.zero_point[strip][r] *= decay * v_decay;
+        UNROLLED (int i = 0; i < DIM / 4; i++) sums.out[strip][i / 2][2 * r + i % 2] *= decay * v_decay;
+    }
+}
+
+// A tile's probabilities as the second product's left operand, each row relative to its own highest score, and the
+// weight with which each row of that product enters the sums.
+struct Probabilities {
+    u32 operand[STRIPS][PV_STEPS][4];
+    float weight[STRIPS][2];
+};
+
+INLINE float sum_of_row(const u32 (&operand)[PV_STEPS][4], int r) {
+    if (FORM == FP8) {  // By a product with a quarter for each key, since every lane of the quad gets the whole sum.
+        u32 quarters[2] = {};
+#if __CUDA_ARCH__ >= 890
+        UNROLLED (int step = 0; step < PV_STEPS; step++) mma_fp8(quarters, operand[step], 0x28282828, 0x28282828);
+#endif
+        return from_fp16_pair(quarters[r]).x;
+    }
+    u32 sum = FORM == INT8 ? add_bytes(operand[0][r], 0) : operand[0][r];
+    UNROLLED (int i = 1; i < 2 * PV_STEPS; i++) {
+        const u32 word = operand[i / 2][i % 2 * 2 + r];
+        sum = FORM == INT8 ? add_bytes(word, sum) : add_fp16_pairs(word, sum);
+    }
+    return FORM == INT8 ? __uint_as_float(sum) : from_fp16_pair(sum).x + from_fp16_pair(sum).y;
+}
+
+// A row's highest score in a tile, and the line that takes its scores to exponents whose largest is HEADROOM. With FP8
+// it takes them to the probabilities' own bytes instead: a float's bits are nearly its logarithm.
+struct Line {
+    float top, slope, offset;
+};
+
+constexpr float PEAK = FORM == FP8 ? LARGEST_FP8_BYTE : HEADROOM - (FORM == INT8 && VIA_HALF ? 24 : 0);
+INLINE Line fit_line(const u32 (&scores)[KEYS / 8][4], int r, float scale) {
+    int bits = scores[0][2 * r];
+    UNROLLED (int i = 1; i < KEYS / 4; i++) bits = max(bits, (int)scores[i / 2][2 * r + i % 2]);
+    bits = max(bits, __shfl_xor_sync(WHOLE_WARP, bits, 1));
+    const float highest = __int_as_float(max(bits, __shfl_xor_sync(WHOLE_WARP, bits, 2)));
+    const float slope = fminf(scale, STEEPEST_SCALE) * (FORM == FP8 ? 8 : 1);
+    return {__fmul_rn(highest - ROUNDER, scale), slope, __fmaf_rd(-highest, slope, PEAK)};
+}
+
+// The same for a tile with biases. It rewrites the scores, and with FP8 takes true exponentials.
+INLINE Line add_biases(u32 (&scores)[KEYS / 8][4], int r, float scale, const float2* biases) {
+    float x[KEYS / 4], top = LOWEST_MAX;
+    UNROLLED (int i = 0; i < KEYS / 4; i++) {
+        const float2 bias = biases[i / 2 * 4];
+        x[i] = (__uint_as_float(scores[i / 2][2 * r + i % 2]) - ROUNDER) * scale + (i % 2 ? bias.y : bias.x);
+        top = max_keeping_nan(top, x[i]);
+    }
+    top = quad_max(top);
+    UNROLLED (int i = 0; i < KEYS / 4; i++) {
+        x[i] = FORM == FP8 ? fp8_byte(power_of_two(x[i] - top + HEADROOM)) : x[i] - top;
+        scores[i / 2][2 * r + i % 2] = __float_as_uint(x[i]);
+    }
+    return {top, 1, FORM == FP8 ? 0 : PEAK};
+}
+
+INLINE void to_operand(const u32 (&scores)[KEYS / 8][4], int r, Line line, u32 (&operand)[PV_STEPS][4]) {
+    float p[KEYS / 4];
+    UNROLLED (int i = 0; i < KEYS / 4; i++) {
+        p[i] = __uint_as_float(scores[i / 2][2 * r + i % 2]) * line.slope + line.offset;
+        if (FORM != FP8) p[i] = power_of_two(p[i]);
+    }
+    UNROLLED (int i = 0; i < 2 * PV_STEPS; i++) {
+        u32& word = operand[i / 2][i % 2 * 2 + r];
+        if constexpr (FORM >= FP16) word = to_fp16_pair(p[2 * i], p[2 * i + 1]);
+        else if constexpr (FORM == INT8 && VIA_HALF) word = __byte_perm(to_fp16_pair(p[4 * i], p[4 * i + 1]), to_fp16_pair(p[4 * i + 2], p[4 * i + 3]), 0x6420);
+        else word = to_u8(p[4 * i], p[4 * i + 1], p[4 * i + 2], p[4 * i + 3]);
+    }
+}
+
+INLINE void multiply_values(const Probabilities& p, u32 v_tile, Sums& sums) {
+    constexpr bool INTO_FP16 = FORM == FP8 || FORM == FP16;
+    constexpr int BLOCKS = DIM / 8, LAG = 0;
+    u32 v[BLOCKS][PV_STEPS / 2][4], product[BLOCKS][STRIPS][INTO_FP16 ? 2 : 4] = {};
+    UNROLLED (int i = 0; i < BLOCKS + 2 * LAG; i++) {
+        if (AHEAD && i >= AHEAD && i % 2 == 0) v_tile = after(__float_as_uint(sums.out[STRIPS - 1][i - AHEAD][3]), v_tile);
+        if (i < BLOCKS) UNROLLED (int step = 0; step < PV_STEPS; step += 2)
+            load_operands<V_ROW_BYTES>(v[i][step / 2], v_tile, i, step);
+        if (const int block = i - LAG; block >= 0 && block < BLOCKS) {
+            UNROLLED (int step = 0; step < PV_STEPS; step++) UNROLLED (int strip = 0; strip < STRIPS; strip++) {
+                const u32* b = v[block][step / 2] + step % 2 * 2;
+                MULTIPLY(product[block][strip], p.operand[strip][step], b[0], b[1]);
+            }
+        }
+        if (const int block = i - 2 * LAG; block >= 0) FOR_EACH_ROW {
+            const u32* c = product[block][strip];
+            const float2 x = INTO_FP16 ? from_fp16_pair(c[r]) : float2{__uint_as_float(c[2 * r]), __uint_as_float(c[2 * r + 1])};
+            sums.out[strip][block][2 * r] += x.x * p.weight[strip][r];
+            sums.out[strip][block][2 * r + 1] += x.y * p.weight[strip][r];
+        }
+    }
+}
+
+template <class Biases, class Between>
+INLINE void attend_tile(const Queries& queries, u32 stage, TileInfo info, Biases biases, Sums& sums, Between between) {
+    Probabilities p;
+    UNROLLED (int first = 0; first < STRIPS; first += TOGETHER) {
+    u32 scores[STRIPS][KEYS / 8][4];
+    multiply_keys(first, queries, stage + swizzled<DIM>(lane() % 8, lane() / 8), scores);
+    float top[STRIPS][2];
+    Line line[STRIPS][2];
+    bool outgrown = info.v_scale * sums.v_inverse[first] > VALUE_SLACK;
+    if (__builtin_expect(info.is_biased != 0, 0)) {
+        const float2* from = (const float2*)biases() + threadIdx.x % 4;
+        UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int r = 0; r < 2; r++) line[strip][r] = add_biases(scores[strip], r, queries.scale[strip][r] * info.k_scale, from);
+    } else {
+        UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int r = 0; r < 2; r++) line[strip][r] = fit_line(scores[strip], r, queries.scale[strip][r] * info.k_scale);
+    }
+    float lead[STRIPS][2];
+    UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int r = 0; r < 2; r++) top[strip][r] = line[strip][r].top, lead[strip][r] = top[strip][r] - sums.reference[strip][r], outgrown |= lead[strip][r] > SCORE_SLACK;
+    if (__builtin_expect(__any_sync(WHOLE_WARP, outgrown), 0)) {
+        move_references(first, sums, top, info.v_scale);
+        UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int r = 0; r < 2; r++) lead[strip][r] = fminf(lead[strip][r], 0) + 0 * lead[strip][r];
+    }
+    if (first + TOGETHER == STRIPS) between();
+    UNROLLED (int strip = first; strip < first + TOGETHER; strip++) {
+        UNROLLED (int r = 0; r < 2; r++) to_operand(scores[strip], r, line[strip][r], p.operand[strip]);
+        UNROLLED (int r = 0; r < 2; r++) {
+            float weight = lead[strip][r];
+            weight = power_of_two(FORM == INT8 ? weight + WEIGHT_SHIFT : weight);
+            const float sum = sum_of_row(p.operand[strip], r);
+            p.weight[strip][r] = weight * (info.v_scale * sums.v_inverse[first]);
+            sums.probability[strip][r] += sum * weight;
+            if (FORM == INT8) sums.zero_point[strip][r] += sum * p.weight[strip][r];
+        }
+    }
+    }
+    multiply_values(p, stage + K_BYTES + swizzled<V_ROW_BYTES>(lane() % 8, lane() / 8), sums);
+}
+
+INLINE void store_rows(const Arguments& a, const Place& place, const Sums& sums) {
+    unsigned short* head = a.out + place.batch * a.out_batch + place.head * a.head_dim;
+    const float* channel_scales = a.channel_scales + (i64)(place.slice / a.group) * DIM;
+    FOR_EACH_ROW {
+        const float sum = quad_sum(sums.probability[strip][r]), reference = sums.reference[strip][r];
+        const float zero = FORM == INT8 ? 128 * quad_sum(sums.zero_point[strip][r]) : 0;
+        // A row that sees no key gives zeros, as in SDPA.
+        const float inverse = sum == 0 && reference == LOWEST_MAX ? 0 : __fdividef(1, sum);
+        const int row = place.row(a, strip, r);
+        if (row < 0) continue;
+        float nan_unless_finite = 0;
+        UNROLLED (int g = 0; g < DIM / 32; g++) {
+            const int channel = 32 * g + lane() % 4 * 8;
+            u32 pairs[4];
+            UNROLLED (int j = 0; j < 4; j++) {
+                const float* x = sums.out[strip][4 * g + j] + 2 * r;
+                float2 scales = {reciprocal(sums.v_inverse[strip]), reciprocal(sums.v_inverse[strip])};
+                if (FORM == INT8 && a.channel_scales) {
+                    const float2 own = __ldg((const float2*)(channel_scales + channel) + j);
+                    scales.x *= own.x, scales.y *= own.y;
+                }
+                pairs[j] = to_pair((x[0] - zero) * inverse * scales.x, (x[1] - zero) * inverse * scales.y);
+                nan_unless_finite += from_pair(pairs[j]).x * 0;
+                nan_unless_finite += from_pair(pairs[j]).y * 0;
+            }
+            if (channel < a.head_dim)
+                *(uint4*)(head + row * a.out_token + channel) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        }
+        if (nan_unless_finite != 0) *a.alarm = 1;
+        if (a.lse && lane() % 4 == 0) {
+            float* lse = place.lse(a, row);
+            *lse = (*lse + reference + (__log2f(sum) - (HEADROOM + SUM_SHIFT))) * 0.69314718f;
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, PROGRAMS) attend_mma(const Arguments a) {
+    extern __shared__ __align__(256) char shared[];
+    const u32 first_stage = __cvta_generic_to_shared(shared);
+    const Place place(a);
+    const u32 first_tile = place.slice / a.group * a.key_tiles;
+    const int* list = a.tile_lists + (i64)place.block * a.list_length;
+    const int count = LISTED ? a.tile_counts[place.block] : a.key_tiles;
+    if (count == 0) return;
+    const auto tile_at = [&](int index) { return !LISTED ? index : index < count ? __ldg(list + index) : 0; };
+
+    int tile = tile_at(0), next = tile_at(1);
+    copy_keys(a, first_stage, first_tile + tile);
+    if (STAGES == 2) copy_values(a, first_stage, first_tile + tile);
+    Queries queries;
+#if Q_SHARED
+    queries.bytes = (uint4*)(shared + STAGES * STAGE_BYTES) + threadIdx.x;
+#endif
+    float (*rows)[2] = (float (*)[2])(shared + STAGES * STAGE_BYTES + Q_SHARED * ROWS * DIM) + threadIdx.x / 4 * STRIPS;
+#if PIPE & 2
+    queries.scale = rows + ROWS / 2;
+#endif
+    quantise_queries(a, place, queries);
+    Sums sums = {};
+#if PIPE & 1
+    sums.reference = rows;
+#endif
+    UNROLLED (int i = 0; i < STRIPS; i++) sums.v_inverse[i] = 1 / SCALE_FLOOR;
+    UNROLLED (int i = 0; i < 2 * STRIPS; i++) sums.reference[i / 2][i % 2] = LOWEST_MAX;
+
+    for (int index = 0; index < count; index++) {
+        const u32 offset = STAGES == 2 ? index % 2 * STAGE_BYTES : 0, stage = first_stage + offset;
+        await_copies();
+        TileInfo info = *(const TileInfo*)(shared + offset + K_BYTES + V_BYTES);
+        if (STAGES == 1) copy_values(a, stage, first_tile + tile);
+        if (STAGES == 2 && index + 1 < count) {
+            copy_keys(a, first_stage + STAGE_BYTES - offset, first_tile + next);
+            copy_values(a, first_stage + STAGE_BYTES - offset, first_tile + next);
+        }
+        const auto between = [&] {
+            if (STAGES == 2) return;
+            await_copies();
+            if (index + 1 < count) copy_keys(a, stage, first_tile + next);
+        };
+        const int after_next = tile_at(index + 2);
+        const bool is_summary = LISTED && a.summary_biases && tile >= a.first_summary;
+        if (is_summary) info.is_biased = 1;
+        const auto biases = [&] {
+            const i64 summary = (i64)place.block * (a.key_tiles - a.first_summary) + tile - a.first_summary;
+            const float* own = a.metadata + (i64)(first_tile + tile) * (KEY_BIASES + KEYS) + KEY_BIASES;
+            return is_summary ? a.summary_biases + summary * KEYS : own;
+        };
+        attend_tile(queries, stage, info, biases, sums, between);
+        tile = LISTED ? next : index + 1, next = LISTED ? after_next : index + 2;
+    }
+    store_rows(a, Place(a), sums);
+}
