@@ -89,6 +89,17 @@ INLINE u32 lane() { return threadIdx.x % 32; }
 INLINE float2 from_pair(u32 pair) { return BF16 ? from_bf16_pair(pair) : from_fp16_pair(pair); }
 INLINE u32 to_pair(float low, float high) { return BF16 ? to_bf16_pair(low, high) : to_fp16_pair(low, high); }
 
+// A "quad" is the four lanes that hold one row of a matrix.
+INLINE float quad_max(float x) {
+    x = max_keeping_nan(x, __shfl_xor_sync(WHOLE_WARP, x, 1));
+    return max_keeping_nan(x, __shfl_xor_sync(WHOLE_WARP, x, 2));
+}
+
+INLINE float quad_sum(float x) {
+    x += __shfl_xor_sync(WHOLE_WARP, x, 1);
+    return x + __shfl_xor_sync(WHOLE_WARP, x, 2);
+}
+
 // Where a row's 16-byte chunk lies in shared memory: eight rows of one column fall in eight different banks.
 template <int ROW_BYTES> INLINE u32 swizzled(u32 row, u32 chunk) {
     return row * ROW_BYTES + (chunk ^ (ROW_BYTES == 64 ? row / 2 % 4 : row % 8)) * 16;
@@ -196,7 +207,7 @@ INLINE void quantise_queries(const Arguments& a, const Place& place, Queries& qu
             float largest = 0;
             UNROLLED (int i = 0; i < DIM / 4; i++) largest = max_keeping_nan(largest, fabsf(rotated[r][i / 4][i % 4]));
             const float scale = quad_max(largest) * (1.0f / 127) + SCALE_FLOOR;
-            const float factor = __fdividef(a.log2_scale < 0 ? -1.0f : 1.0f, scale);
+            const float factor = reciprocal(a.log2_scale < 0 ? -scale : scale);
             queries.scale[strip][r] = scale * fabsf(a.log2_scale);
             UNROLLED (int g = 0; g < DIM / 16; g++) {
                 const float(&x)[4] = rotated[r][g];
@@ -264,11 +275,9 @@ struct Probabilities {
 };
 
 INLINE float sum_of_row(const u32 (&operand)[PV_STEPS][4], int r) {
-    if (FORM == FP8) {  // By a product with a quarter for each key, since every lane of the quad gets the whole sum.
+    if constexpr (FORM == FP8) {  // By a product with a quarter for each key, since every lane of the quad gets the whole sum.
         u32 quarters[2] = {};
-#if __CUDA_ARCH__ >= 890
         UNROLLED (int step = 0; step < PV_STEPS; step++) mma_fp8(quarters, operand[step], 0x28282828, 0x28282828);
-#endif
         return from_fp16_pair(quarters[r]).x;
     }
     u32 sum = FORM == INT8 ? add_bytes(operand[0][r], 0) : operand[0][r];
@@ -305,7 +314,8 @@ INLINE Line add_biases(u32 (&scores)[KEYS / 8][4], int r, float scale, const flo
     }
     top = quad_max(top);
     UNROLLED (int i = 0; i < KEYS / 4; i++) {
-        x[i] = FORM == FP8 ? fp8_byte(power_of_two(x[i] - top + HEADROOM)) : x[i] - top;
+        x[i] -= top;
+        if constexpr (FORM == FP8) x[i] = fp8_byte(power_of_two(x[i] + HEADROOM));
         scores[i / 2][2 * r + i % 2] = __float_as_uint(x[i]);
     }
     return {top, 1, FORM == FP8 ? 0 : PEAK};
@@ -392,7 +402,7 @@ INLINE void store_rows(const Arguments& a, const Place& place, const Sums& sums)
         const float sum = quad_sum(sums.probability[strip][r]), reference = sums.reference[strip][r];
         const float zero = FORM == INT8 ? 128 * quad_sum(sums.zero_point[strip][r]) : 0;
         // A row that sees no key gives zeros, as in SDPA.
-        const float inverse = sum == 0 && reference == LOWEST_MAX ? 0 : __fdividef(1, sum);
+        const float inverse = sum == 0 && reference == LOWEST_MAX ? 0 : reciprocal(sum);
         const int row = place.row(a, strip, r);
         if (row < 0) continue;
         float nan_unless_finite = 0;

@@ -38,8 +38,7 @@ def shared_bytes(dim: int, fp8: bool, tiles: Tiles) -> int:
     return tiles.stages * stage + tiles.rows * dim * tiles.tuning[1] + 8 * tiles.rows
 
 
-@functools.cache
-def cubin(generation: int, dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) -> bytes:
+def macros(dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) -> list[str]:
     form = "INT8" if tiles.integer_values else "FP8" if fp8 else "FP16" if tiles.half_accumulator else "FP16_WIDE"
     macros = {
         "FORM": form,
@@ -53,13 +52,16 @@ def cubin(generation: int, dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles
         "LISTED": int(listed),
         **dict(zip(("PROGRAMS", "Q_SHARED", "VIA_HALF", "PIPE"), (*tiles.tuning[:3], tiles.tuning[3] % 100), strict=True)),
     }
-    options = [f"-arch=sm_{generation}", "-std=c++17", *(f"-D{name}={value}" for name, value in macros.items())]
-    options += [f"--ptxas-options=--register-usage-level={tiles.tuning[3] // 100 - 1}"] * (tiles.tuning[3] >= 100)
+    return [f"-D{name}={value}" for name, value in macros.items()]
+
+
+def cubin(generation: int, dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) -> bytes:
+    options = [f"-arch=sm_{generation}", "-std=c++17", *macros(dtype, dim, fp8, tiles, listed)]
     return nvrtc.compile_to_cubin(SOURCE, options)
 
 
 @functools.cache
-def _kernel(device: torch.device, dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) -> nvrtc.Kernel:
+def loaded_kernel(device: torch.device, dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) -> nvrtc.Kernel:
     major, minor = torch.cuda.get_device_capability(device)
     code = cubin(10 * major + minor, dtype, dim, fp8, tiles, listed)
     return nvrtc.Kernel(code, "attend_mma", device.index, 32 * tiles.warps, shared_bytes(dim, fp8, tiles))
@@ -93,5 +95,5 @@ def attend_with_mma(
         call.heads, call.group, call.queries, call.head_dim, packed.metadata.shape[0] // (call.batch * call.kv_heads),
         0 if lists is None else lists.stride(0), first_summary, call.scale * math.log2(math.e),
     )  # fmt: skip
-    kernel = _kernel(call.device, q.dtype, dim, fp8, tiles, route is not None)
+    kernel = loaded_kernel(call.device, q.dtype, dim, fp8, tiles, route is not None)
     kernel.launch(call.batch * call.heads * math.ceil(call.queries / tiles.rows), arguments)

@@ -1,5 +1,8 @@
 // The PTX instructions that mma.cu is written in. NVRTC comes without CUDA's headers, so nothing is included.
 
+#ifndef MMA_PTX_CUH
+#define MMA_PTX_CUH
+
 typedef unsigned int u32;
 typedef long long i64;
 #define INLINE __device__ __forceinline__
@@ -57,17 +60,6 @@ INLINE float max_keeping_nan(float a, float b) {
     return a;
 }
 
-// A "quad" is the four lanes that hold one row of a matrix.
-INLINE float quad_max(float x) {
-    x = max_keeping_nan(x, __shfl_xor_sync(WHOLE_WARP, x, 1));
-    return max_keeping_nan(x, __shfl_xor_sync(WHOLE_WARP, x, 2));
-}
-
-INLINE float quad_sum(float x) {
-    x += __shfl_xor_sync(WHOLE_WARP, x, 1);
-    return x + __shfl_xor_sync(WHOLE_WARP, x, 2);
-}
-
 INLINE u32 to_fp16_pair(float low, float high) {
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
@@ -117,3 +109,5 @@ INLINE u32 fp8_byte(float x) {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(bytes) : "f"(x));
     return bytes;
 }
+
+#endif
