@@ -93,7 +93,7 @@ def audit_heads(
     off, wanted = (result.to(tl.float32) - wanted) * gain, wanted * gain
     error = tl.sqrt(tl.sum(off * off) / (tl.sum(wanted * wanted) + 1e-30))
     error = tl.where(error < 1.0, error, 1.0)  # NaN too.
-    failed = (error > LIMIT) & (forced_share == 0)
+    failed = (tl.where(forced_share > 0, 0.0, error) > LIMIT).to(tl.int32)
 
     counts += slice_index * blocks
     lists += slice_index * blocks * width
@@ -102,19 +102,19 @@ def audit_heads(
         inside = first + slots < blocks
         count = tl.load(counts + first + slots, mask=inside, other=0)
         was_thinned = tl.load(lists + (first + slots) * width, mask=inside, other=0) != 0  # Summaries are listed first.
-        redone = tl.where(failed & was_thinned, tiles, 0)
+        redone = tl.where(was_thinned, tiles * failed, 0)
         tl.debug_barrier()
         tl.store(counts + first + slots, redone, mask=inside)
         computed += count + redone
     tl.debug_barrier()
-    for block in range(tl.where(failed, blocks, 0)):
+    for block in range(blocks * failed):
         for first in range(0, tiles, 256):
             tl.store(lists + block * width + first + slots, first + slots, mask=first + slots < tiles)
 
     state += slice_index // heads * state_batch + slice_index % heads * WORDS
-    level = tl.load(state + LEVEL) + tl.minimum(tl.math.log2(AIM / (error + 1e-6)), LARGEST_RISE)
+    level = tl.load(state + LEVEL) + tl.minimum(-tl.math.log2(error / AIM + 1e-6), LARGEST_RISE)
     tl.debug_barrier()
     tl.store(state + LEVEL, tl.minimum(tl.maximum(level, LOWEST_LEVEL), HIGHEST_LEVEL))
     tl.store(state + SHARE, tl.sum(computed.to(tl.float32)) / blocks / tiles)
-    tl.store(state + ERROR, tl.where(failed, 0.0, error))
+    tl.store(state + ERROR, tl.where(failed != 0, 0.0, error))
     tl.store(state + MENDED, failed.to(tl.float32))

@@ -43,15 +43,21 @@ def next_stage(stage, phase, STAGES: gl.constexpr):
 
 
 @gluon.jit
-def scales_of(tile_info, acc_scale, if_unbiased, if_biased):
+def scales_of(tile_info, acc_scale):
     """A tile's scales, and the accumulator's scale from this tile on."""
     v_scale = gl.load(tile_info + V_SCALE)
     new_acc_scale = gl.where(v_scale == 0, acc_scale, v_scale)
     place = gl.arange(0, SCALES, gl.BlockedLayout([1], [32], [1], [0]))
     scales = gl.where(place == AT_ACC_SCALE, new_acc_scale, acc_scale / new_acc_scale)
     scales = gl.where(place == AT_K_SCALE, gl.load(tile_info + K_SCALE), scales)
-    is_biased = gl.where(gl.load(tile_info + IS_BIASED) == 0, if_unbiased, if_biased)
-    return gl.where(place == AT_IS_BIASED, is_biased, scales), new_acc_scale
+    return gl.where(place == AT_IS_BIASED, gl.load(tile_info + IS_BIASED), scales), new_acc_scale
+
+
+@gluon.jit
+def with_number(scales, number, first_summary):
+    """Marks a biased tile, as every tile of summaries is, with one more than its number."""
+    mark = gl.where((scales != 0) | (number >= first_summary), (number + 1).to(gl.float32), 0.0)
+    return gl.where(gl.arange(0, SCALES, scales.type.layout) == AT_IS_BIASED, mark, scales)
 
 
 @gluon.jit
@@ -92,17 +98,15 @@ def stream_tiles(k_source, v_source, metadata, ring, sizes, listed):
         acc_scale = gl.to_tensor(1.0)
         if len(listed) == 0:
             for tile in range(first, first + key_tiles):
-                tile_info = metadata + tile.to(gl.int64) * info_size
-                scales, acc_scale = scales_of(tile_info, acc_scale, 0.0, 1.0)
+                scales, acc_scale = scales_of(metadata + tile.to(gl.int64) * info_size, acc_scale)
                 stage, phase = stream_tile(k_source, v_source, ring, tile, scales, stage, phase)
         else:
             entries = listed[LISTS] + job.to(gl.int64) * listed[WIDTH]
             number = gl.load(entries)
             for index in range(count):
                 following = gl.load(entries + gl.minimum(index + 1, count - 1))  # Early, to hide the wait for it.
-                tile_info, mark = metadata + (first + number).to(gl.int64) * info_size, (number + 1).to(gl.float32)
-                is_summary = number >= listed[FIRST_SUMMARY]
-                scales, acc_scale = scales_of(tile_info, acc_scale, gl.where(is_summary, mark, 0.0), mark)
+                scales, acc_scale = scales_of(metadata + (first + number).to(gl.int64) * info_size, acc_scale)
+                scales = with_number(scales, number, listed[FIRST_SUMMARY])
                 stage, phase = stream_tile(k_source, v_source, ring, first + number, scales, stage, phase)
                 number = following
 

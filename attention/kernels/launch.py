@@ -27,7 +27,7 @@ if HAS_GLUON:
 # Half the size of Q at Wan 14B 720p, in groups still large enough to fill an H100 thirty times over.
 PACKED_BYTES_PER_GROUP = 384 * 2**20
 MASK_KINDS = {"none": forward.NO_MASK.value, "keys": forward.KEY_MASK.value, "full": forward.FULL_MASK.value}
-_one_thread_in_the_interpreter = threading.Lock() if packing.INTERPRETED.value else contextlib.nullcontext()
+one_thread_in_the_interpreter = threading.Lock() if packing.INTERPRETED.value else contextlib.nullcontext()
 
 
 def tiles_for(call: Call, capability: tuple[int, int], fp8: bool) -> tuple[Tiles, ...]:
@@ -38,18 +38,18 @@ def tiles_for(call: Call, capability: tuple[int, int], fp8: bool) -> tuple[Tiles
 
 
 @functools.cache
-def _unread_alarm(device: torch.device) -> Tensor:
+def unread_alarm(device: torch.device) -> Tensor:
     return torch.empty(1, dtype=torch.int32, device=device)
 
 
-def _head_groups(call: Call, fp8: bool) -> int:
+def head_groups(call: Call, fp8: bool) -> int:
     per_channel = call.queries * call.group + call.keys * (2 if fp8 else 3)
     return math.ceil(call.batch * call.kv_heads * per_channel * padded_head_dim(call.head_dim) / PACKED_BYTES_PER_GROUP)
 
 
 def quantised_attention(call: Call, fp8: bool, tiles: Tiles) -> Result:
-    with _one_thread_in_the_interpreter:
-        if (groups := _head_groups(call, fp8)) == 1:
+    with one_thread_in_the_interpreter:
+        if (groups := head_groups(call, fp8)) == 1:
             return _launch(call, fp8, tiles)
         out, lse = call.empty_result()
         for heads, part in call.head_groups(groups):
@@ -58,7 +58,7 @@ def quantised_attention(call: Call, fp8: bool, tiles: Tiles) -> Result:
 
 
 def _launch(call: Call, fp8: bool, tiles: Tiles, into: Result | None = None) -> Result:
-    alarm = call.alarm if call.alarm is not None else _unread_alarm(call.device)
+    alarm = call.alarm if call.alarm is not None else unread_alarm(call.device)
     packed = pack_keys_and_values(call, fp8, tiles)
     queries = None if tiles.specialised or tiles.mma else pack_queries(call, packed, tiles)
     result = into or call.empty_result()

@@ -13,6 +13,7 @@ from .starter import start
 from .tiles import Tiles, padded_head_dim
 
 FP8_MAX = 448.0
+IN_PLACE: tuple[Tensor | int | None, ...] = (None,) * 5
 
 
 class Packed(NamedTuple):
@@ -22,6 +23,15 @@ class Packed(NamedTuple):
     centres: Tensor | None  # What was taken from K, for the LSE.
     rotation: Tensor
     channel_scales: Tensor | None = None  # What each channel of V was divided by, for INT8 values.
+
+
+class Regrouped(NamedTuple):
+    """Keys and values for sparse attention: in a new order, and followed by tiles of summaries."""
+
+    order: Tensor  # int32 (slices, keys)
+    k_summaries: Tensor  # (slices, groups, padded head size)
+    v_summaries: Tensor
+    mask: Tensor  # float32 (batch, key heads, 1, slots). It stands for the call's, and hides the empty slots.
 
 
 class PackedQueries(NamedTuple):
@@ -57,10 +67,14 @@ def _largest_value(fp8: bool, tiles: Tiles) -> float:
     return FP8_MAX / (4 * tiles.keys) if tiles.half_accumulator else FP8_MAX
 
 
-def pack_keys_and_values(call: Call, fp8: bool, shape: Tiles) -> Packed:
+def pack_keys_and_values(call: Call, fp8: bool, shape: Tiles, regrouped: Regrouped | None = None) -> Packed:
     k, v, dim, keys = call.k, call.v, padded_head_dim(call.head_dim), shape.keys
     slices = call.batch * call.kv_heads
-    tiles = slices * math.ceil(call.keys / keys)
+    mask, length, gathering = expanded_mask(call, "keys"), call.keys, IN_PLACE
+    if regrouped is not None:
+        mask, length = regrouped.mask, regrouped.mask.shape[3]
+        gathering = (*regrouped[:3], call.keys, regrouped.k_summaries.shape[1])
+    tiles = slices * math.ceil(length / keys)
     v_dtype = torch.float8_e4m3fn if fp8 and not packing.INTERPRETED.value else torch.float16
     v_dtype = torch.uint8 if shape.integer_values else v_dtype
     transposed = fp8 or shape.mma
@@ -75,11 +89,10 @@ def pack_keys_and_values(call: Call, fp8: bool, shape: Tiles) -> Packed:
         rotation_matrix(min(dim, packing.WIDEST_ROTATION.value), rotation_dtype, call.device),
         k.new_empty((slices, dim), dtype=torch.float32) if shape.integer_values else None,
     )
-    mask = expanded_mask(call, "keys")
     mask_strides = (0, 0, 0) if mask is None else (mask.stride(0), mask.stride(1), mask.stride(3))
     start(
         packing.pack_keys_and_values, 2 * tiles,
-        k, *k.stride(), v, *v.stride(), mask, *mask_strides, *packed, call.kv_heads, call.keys,
+        k, *k.stride(), v, *v.stride(), mask, *mask_strides, *packed, call.kv_heads, length, *gathering,
         call.head_dim, dim, keys, fp8 and not shape.integer_values, transposed, _largest_value(fp8, shape), num_warps=4,
     )  # fmt: skip
     return packed

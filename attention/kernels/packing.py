@@ -103,12 +103,13 @@ def load_bias(pointers, inside):
 
 
 @triton.jit(
-    do_not_specialize=["mask_batch", "mask_head", "heads", "length"],
+    do_not_specialize=["mask_batch", "mask_head", "heads", "length", "tokens", "groups"],
     do_not_specialize_on_alignment=["mask"],
 )
 def pack_keys_and_values(
     k, k_batch, k_token, k_head, k_channel, v, v_batch, v_token, v_head, v_channel,
     mask, mask_batch, mask_head, mask_key, packed_k, packed_v, metadata, centres, rotation, channel_scales, heads, length,
+    order, k_summaries, v_summaries, tokens, groups,
     HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr, TRANSPOSED: tl.constexpr,
     LARGEST_VALUE: tl.constexpr,
 ):  # fmt: skip
@@ -123,7 +124,10 @@ def pack_keys_and_values(
     sampled = (tl.arange(0, CENTRE_ROWS).to(tl.int64) * length // CENTRE_ROWS).to(tl.int32)
     if job % 2 == 0:
         # Softmax ignores any shift of K, so the mean of a sample will do, and saves a pass over K.
-        sample = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, sampled, length, HEAD_DIM, DIM)
+        sample = load_slots(
+            k, k_batch, k_token, k_head, k_channel, slice_index, heads, sampled, length,
+            k_summaries, order, tokens, groups, HEAD_DIM, DIM, KEYS,
+        )  # fmt: skip
         weights = tl.full([CENTRE_ROWS], 1.0 / CENTRE_ROWS, tl.float32)
         if mask is not None:  # Padding can hold anything, so it sets neither the centre nor a scale.
             seen = (load_bias(mask + sampled.to(tl.int64) * mask_key, sampled < length) > HIDING_BIAS).to(tl.float32)
@@ -136,7 +140,10 @@ def pack_keys_and_values(
         signs = load_rotation(rotation, DIM)
         rotated_centre = tl.sum(rotate(sample, signs) * weights[:, None], 0)
         rows = tl.minimum(start + slots, length - 1)  # Copies of the last key leave the scale as it is.
-        keys = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
+        keys = load_slots(
+            k, k_batch, k_token, k_head, k_channel, slice_index, heads, rows, length,
+            k_summaries, order, tokens, groups, HEAD_DIM, DIM, KEYS,
+        )  # fmt: skip
         if mask is not None:
             shown = (load_bias(mask + rows.to(tl.int64) * mask_key, rows < length) > HIDING_BIAS).to(tl.float32)
             keys = keys.to(tl.float32) * shown[:, None]
@@ -163,12 +170,18 @@ def pack_keys_and_values(
 
         if FP8 or channel_scales is not None:  # Keys in the order in which the attention kernels leave the probabilities.
             rows = start + ((slots & ~14) | ((slots & 2) << 2) | ((slots & 12) >> 1))
-        values = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
+        values = load_slots(
+            v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length,
+            v_summaries, order, tokens, groups, HEAD_DIM, DIM, KEYS,
+        )  # fmt: skip
         values = values.to(tl.float32)
         if mask is not None:  # Hidden values would set the scale of those that are seen.
             values *= (load_bias(mask + rows.to(tl.int64) * mask_key, rows < length) > -float("inf")).to(tl.float32)[:, None]
         if channel_scales is not None:
-            some = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, sampled, length, HEAD_DIM, DIM)
+            some = load_slots(
+                v, v_batch, v_token, v_head, v_channel, slice_index, heads, sampled, length,
+                v_summaries, order, tokens, groups, HEAD_DIM, DIM, KEYS,
+            )  # fmt: skip
             sizes = tl.sum(tl.abs(some.to(tl.float32)) * (1.0 / CENTRE_ROWS), 0)
             sizes = tl.maximum(sizes / (tl.sum(sizes * (1.0 / HEAD_DIM)) + SCALE_FLOOR), 1.0)
             tl.store(channel_scales + slice_index.to(tl.int64) * DIM + channels, sizes, mask=channels * 0 + start == 0)

@@ -98,7 +98,7 @@ def regroup_survey(
         )
         most = tl.maximum(most, of_queries)
     inside = start + tl.arange(0, PIECE) < end
-    note_bins(as_bin(BINS - 1 - most * 12.0), inside, bins + place + ends + start, counts)
+    note_bins(as_bin(most * -12.0 + (BINS - 1)), inside, bins + place + ends + start, counts)
 
 
 @triton.jit
@@ -166,7 +166,7 @@ def regroup_score(
         tokens = tl.load(order + slots, mask=slots < size, other=0)
         products = tl.max(tl.dot(tl.load(features + tokens[:, None] * DIM), columns, out_dtype=tl.int32), 1)
         along = tl.where(tl.arange(0, SLOTS // height)[:, None] == chunk, products[None, :], along)
-    scores = as_bin((along.reshape(SLOTS).to(tl.float32) - mean) * (BINS / 4 / (deviation + 1.0)) + BINS / 2)
+    scores = as_bin((along.reshape(SLOTS).to(tl.float32) - mean) / (deviation + 1.0) * (BINS / 4) + BINS / 2)
     slots = offset + tl.arange(0, SLOTS)
     if MOVES:
         scores = tl.where(slots < size, scores, BINS - 1)

@@ -133,25 +133,25 @@ def route_lists(
     mass = tl.zeros([MOST_TILES], tl.float32)
     for part in tl.static_range(ROWS // STRIP):
         strip = start // STRIP + part
-        mass += tl.load(masses + (slice_index * strips + strip) * tiles + every, inside & (strip < strips), 0.0)
+        mass += tl.load(masses + (slice_index * strips + strip) * tiles + every, every < tl.where(strip < strips, tiles, 0), 0.0)
     facts += (slice_index // group * tiles + every) * FACTS
     value_spread = tl.load(facts + V_SPREAD, inside, 0.0) / (tl.load(signals + slice_index) + 1e-30)
     # A wrong weight is an error even where the values of a group are all alike.
     risk = mass / tl.minimum(length - start, ROWS) * tl.load(facts + K_SPREAD, inside, 0.0) * (value_spread + 0.25)
     risk = tl.sqrt(risk)
     is_own = (every * KEYS < start + ROWS) & ((every + 1) * KEYS > start)
-    needed = is_own | (every * KEYS < exact) | (start < exact) | (tl.load(facts + HAS_BIAS, inside, 1.0) != 0)
+    needed = is_own | (every * KEYS < tl.where(start < exact, length, exact)) | (tl.load(facts + HAS_BIAS, inside, 1.0) != 0)
     bits = tl.where(needed, NEVER, risk.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
 
     level = tl.load(state + slice_index // heads * state_batch + slice_index % heads * WORDS + LEVEL)
-    budget = tl.where(forced_share > 0, (1.0 - forced_share) * tiles, FIRST_BUDGET * tl.math.exp2(level))
+    budget = tl.where(forced_share > 0, (1.0 - forced_share) * tiles, tl.math.exp2(level) * FIRST_BUDGET)
     cost = tl.where(bits >= NEVER, 0.0, tl.where(forced_share > 0, 1.0, risk))
     threshold = 0
     for bit in tl.range(30, 10, -1):
         higher = threshold | (1 << bit)
         threshold = tl.where(tl.sum(tl.where(bits < higher, cost, 0.0)) <= budget, higher, threshold)
-    skipped = bits < tl.minimum(threshold, NEVER)
-    skipped = skipped & (tl.sum(skipped.to(tl.int32)) >= LEAST_SKIPPED * tiles)
+    threshold = tl.minimum(threshold, NEVER)
+    skipped = bits < tl.where(tl.sum((bits < threshold).to(tl.float32)) < tiles * LEAST_SKIPPED, 0, threshold)
 
     summary_tiles = width - tiles
     summaries = tl.where(tl.max(skipped.to(tl.int32)) != 0, summary_tiles, 0)

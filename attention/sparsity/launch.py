@@ -122,7 +122,7 @@ def _routed(
 def _attend(
     call: Call, packed: Packed, lists: TileLists, out: Tensor, fp8: bool, tiles: Tiles, is_mending: bool
 ) -> None:
-    q, alarm = call.q, launch.alarm_for(call)
+    q, alarm = call.q, launch.unread_alarm(call.device) if call.alarm is None else call.alarm
     if tiles.specialised:
         launch.attend_on_hopper(call, packed, out, alarm, fp8, tiles, lists, persistent=is_mending)
     elif tiles.mma:
