@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .sparsity.budgets import Budgets
+
 Result = tuple[Tensor, Tensor | None]
 
 
@@ -35,6 +37,7 @@ class Call:
     ) -> None:
         self.q, self.k, self.v, self.causal, self.wants_lse, self.alarm = q, k, v, causal, wants_lse, alarm
         self.device = q.device
+        self.budgets: Budgets | None = None  # A site's, for sparse attention.
         self.batch, self.queries, self.heads, self.head_dim = q.shape
         _, self.keys, self.kv_heads, _ = k.shape
         self.group = self.heads // self.kv_heads  # Query heads per key head.

@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
+from .sparsity.findings import Findings
+
 
 class Served(NamedTuple):
     """A kernel, and the shape of call that it served."""
@@ -22,6 +24,7 @@ class Report:
         self.checked_calls = 0
         self.checked_rows = 0
         self.worst_error = 0.0  # Among the results that were kept.
+        self.sparsity = Findings()
         self.repeated_model_calls = 0
         self.compiling_seconds = 0.0
         self.measuring_seconds = 0.0
@@ -62,6 +65,7 @@ class Report:
         self.checked_calls += other.checked_calls
         self.checked_rows += other.checked_rows
         self.worst_error = max(self.worst_error, other.worst_error)
+        self.sparsity.add(other.sparsity)
         for redo, layers in other.redone.items():
             for layer in layers:
                 self.add_redo(*redo, layer)
@@ -97,6 +101,7 @@ class Report:
             "checked_calls": self.checked_calls,
             "checked_rows": self.checked_rows,
             "worst_error": self.worst_error,
+            "sparse": self.sparsity.as_data(),
             "repeated_model_calls": self.repeated_model_calls,
             "compiling_seconds": self.compiling_seconds,
             "measuring_seconds": self.measuring_seconds,
@@ -111,6 +116,8 @@ class Report:
                 f" Checked {self.checked_rows} rows in {self.checked_calls} of them;"
                 f" the worst error kept is {self.worst_error:.1%}."
             )
+        if self.sparsity.calls:
+            lines.append(self.sparsity.as_text())
         lines += [f"{kernel}: {count} calls of {shape}" for (kernel, shape), count in self.calls.most_common()]
         lines += [f"{name} passed over in {n} calls: {reason}." for (name, reason), n in self.passed_over.items()]
         for (backend, fault, replacement), layers in self.redone.items():

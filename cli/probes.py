@@ -119,7 +119,7 @@ def _backend(name: str, scratch: str) -> Answer:
     import torch
 
     from ..attention import admission, crashes
-    from ..attention.backends import BACKENDS
+    from ..attention.backends import BACKENDS, SPARSE
     from ..attention.backends.base import Candidate, LibraryError
     from ..attention.call import Call
     from ..runtime import storage
@@ -127,7 +127,7 @@ def _backend(name: str, scratch: str) -> Answer:
     backend, device = BACKENDS[name], _device()
     if problems := backend.device_problems(device):
         return Answer("unsuited", "; ".join(problems))
-    if not backend.automatic:
+    if not backend.automatic and backend is not SPARSE:
         return Answer("untried", "it downloads code, which happens only when you choose it in the node")
     try:
         backend.library()

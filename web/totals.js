@@ -21,6 +21,7 @@ export function added(total, report) {
     steppedAside: distinct("steppedAside", report.stepped_aside ? [report.stepped_aside] : []),
     worst_error: Math.max(total.worst_error ?? 0, report.worst_error ?? 0),
     checked_calls: sum("checked_calls"),
+    sparse: [...(total.sparse ?? []), ...(report.sparse ? [report.sparse] : [])],
     notes: distinct("notes", report.notes),
     graphs: sum("graphs"),
     seconds: sum("seconds"),

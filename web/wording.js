@@ -30,6 +30,7 @@ export function statusFor(kind, { progress, total, state, error, earlier }) {
   if (kind === "compare") return { lead: total.text.split("\n").map((text, place) => [place ? "plain" : "main", text]) };
 
   const lead = servedNothing(total) && !total.steppedAside.length ? [["warning", "0 calls: the patch had no effect."]] : outcomes(kind, total);
+  lead.push(...sparse(total));
   lead.push(...total.redone.map((text) => ["warning", text]), ...total.notes.map((note) => ["plain", note]));
   lead.push(...Object.entries(total.fallbacks).map(([block, why]) => ["warning", `${block} runs uncompiled: ${why}.`]));
   return { lead, details: servedNothing(total) ? [] : [...{ attention, compile }[kind](total), ...moved(total)] };
@@ -100,6 +101,19 @@ function attention(total) {
     ...(total.speedUps.length ? [["plain", `Attention alone: ${speed(total.speedUps)}`]] : []),
     ["plain", `Worst error: ${error(total, allExact)}`],
     ...Object.entries(total.passedOver).map(([why, count]) => ["muted", `${counted(count, "call")} passed over ${why}.`]),
+  ];
+}
+
+function sparse({ sparse: runs }) {
+  if (!runs.length) return [];
+  const sum = (of) => runs.reduce((before, run) => before + of(run), 0);
+  const skipped = share(sum((run) => run.skipped * run.operations), sum((run) => run.operations));
+  const worst = (100 * Math.max(...runs.map((run) => run.worst_error))).toFixed(0);
+  const redone = sum((run) => run.redone_heads);
+  const text = `Sparse attention skipped ${skipped} in ${counted(sum((run) => run.calls), "call")}, at worst ${worst}% off.`;
+  return [
+    ["plain", redone ? `${text} ${counted(redone, "head")} redone in full.` : text],
+    ["muted", "The picture can differ from stock's. Compare shows how."],
   ];
 }
 

@@ -8,14 +8,16 @@ from .native import Native
 from .sage import ENTRIES, Sage
 from .sage3 import Sage3
 from .triton_kernels import TritonKernels
+from .triton_sparse import TritonSparse
 
-NATIVE = Native()
+NATIVE, SPARSE = Native(), TritonSparse()
 BACKENDS: dict[str, Backend] = {
     backend.name: backend
     for backend in (
         NATIVE,
         TritonKernels(fp8=False),
         TritonKernels(fp8=True),
+        SPARSE,
         Sage(),
         *ENTRIES,
         Sage3(),

@@ -32,6 +32,7 @@ class Limits:
     lse: bool = False
     gqa: bool = False
     value_dim_may_differ: bool = False
+    only_self_attention: bool = False
     fewest_keys: int = 1
     keys_multiple_of: int = 1
     side_streams: bool = False
@@ -116,6 +117,7 @@ class Backend:
             ),
             "returns no LSE": call.wants_lse and not limits.lse,
             "needs as many K heads as Q heads": call.group > 1 and not limits.gqa,
+            "takes only self-attention": limits.only_self_attention and call.queries != call.keys,
             f"needs at least {limits.fewest_keys} keys": call.keys < limits.fewest_keys,
             f"is right only for a multiple of {limits.keys_multiple_of} keys": call.keys % limits.keys_multiple_of != 0,
             "runs on the default CUDA stream only": not limits.side_streams and on_side_stream(call.device),

@@ -116,5 +116,5 @@ def audit_heads(
     tl.debug_barrier()
     tl.store(state + LEVEL, tl.minimum(tl.maximum(level, LOWEST_LEVEL), HIGHEST_LEVEL))
     tl.store(state + SHARE, tl.sum(computed.to(tl.float32)) / blocks / tiles)
-    tl.store(state + ERROR, tl.where(failed != 0, 0.0, error))
+    tl.store(state + ERROR, error)
     tl.store(state + MENDED, failed.to(tl.float32))

@@ -5,14 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..call import Call
-
 FEWEST_TOKENS = 1024
 AUDITED_ROWS = 128
 AIM, LIMIT = 0.09, 0.15  # A budget is steered to this error in the audited rows. Above the limit its head is redone.
 FIRST_BUDGET = 0.4
 LEVELS, LARGEST_RISE = (-6.0, 2.0), 0.5  # A budget is the first one times two to the power of its level.
-# A head's words: its level, and of its last call the work over dense attention's, the error kept, and 1 if mended.
+# A head's words: its level, and of its last call the work over dense attention's, the error found, and 1 if mended.
 LEVEL, SHARE, ERROR, MENDED, WORDS = range(5)
 
 
@@ -25,5 +23,5 @@ class Budgets(NamedTuple):
     forced_share: float = 0.0  # Only to measure speed: each block keeps this share of its tiles, and none is mended.
 
     @classmethod
-    def fresh(cls, call: Call) -> "Budgets":
-        return cls(torch.zeros(call.batch, call.heads, WORDS, dtype=torch.float32, device=call.device))
+    def fresh(cls, q: Tensor) -> "Budgets":
+        return cls(q.new_zeros((q.shape[0], q.shape[2], WORDS), dtype=torch.float32))
