@@ -6,7 +6,7 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .probing import MARK, Answer
@@ -18,7 +18,8 @@ def main(scratch: str, names: Sequence[str]) -> None:
     os.dup2(2, 1)
     for name in names:
         try:
-            answer = PROBES[name]() if name in PROBES else _backend(name, scratch)
+            kind, *arguments = name.split()
+            answer = PROBES[kind](*arguments) if kind in PROBES else _backend(name, scratch)
         except Exception as error:
             inner = getattr(error, "inner_exception", error)
             first_line = str(inner).strip().partition("\n")[0]
@@ -149,6 +150,16 @@ def _backend(name: str, scratch: str) -> Answer:
     return Answer("broken", objections[0])
 
 
+def _speeds(*backends: str) -> Answer:
+    import torch
+
+    from .bench import attention
+
+    device = _device()
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        return Answer("works", attention.short_table(backends, device), {"invitation": attention.INVITATION})
+
+
 @contextlib.contextmanager
 def _cache_moved_to(folder: str) -> Iterator[None]:
     earlier, os.environ["SAGEPATCH_CACHE"] = os.environ.get("SAGEPATCH_CACHE", ""), folder
@@ -158,4 +169,11 @@ def _cache_moved_to(folder: str) -> Iterator[None]:
         os.environ["SAGEPATCH_CACHE"] = earlier
 
 
-PROBES = {"torch": _torch, "pack": _pack, "triton": _triton, "inductor": _inductor}  # Any other name is a backend's.
+# Words after the name are arguments. Any other name is a backend's.
+PROBES: dict[str, Callable[..., Answer]] = {
+    "torch": _torch,
+    "pack": _pack,
+    "triton": _triton,
+    "inductor": _inductor,
+    "speeds": _speeds,
+}

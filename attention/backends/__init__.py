@@ -7,7 +7,7 @@ from .kitchen import Kitchen
 from .native import Native
 from .sage import ENTRIES, Sage
 from .sage3 import Sage3
-from .triton_kernels import TritonKernels
+from .triton_kernels import IntegerValues, TritonKernels
 
 NATIVE = Native()
 BACKENDS: dict[str, Backend] = {
@@ -16,6 +16,7 @@ BACKENDS: dict[str, Backend] = {
         NATIVE,
         TritonKernels(fp8=False),
         TritonKernels(fp8=True),
+        IntegerValues(),
         Sage(),
         *ENTRIES,
         Sage3(),

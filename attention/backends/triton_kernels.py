@@ -1,4 +1,4 @@
-"""Our own kernels: `triton_int8` (INT8 QK, fp16 PV) and `triton_fp8` (INT8 QK, FP8 PV)."""
+"""Our own kernels: INT8 QK, with PV in fp16 (`triton_int8`), FP8 (`triton_fp8`) or INT8 (`triton_int8_pv`)."""
 
 import functools
 from dataclasses import replace
@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 
 from ..call import Call, Result
-from ..kernels.tiles import INTERPRETED, Tiles, multiplies_fp8
+from ..kernels.tiles import INTERPRETED, MMA_HEAD_DIMS, Tiles, mma_tiles, multiplies_fp8
 from ..precision import Precision
 from .base import HALF_DTYPES, Backend, Limits, Operands, gpu_problems, import_library, interpreted, nvidia_generation
 
@@ -61,8 +61,8 @@ class TritonKernels(Backend):
         return ["this Triton has no FP8 product for this GPU; update torch and Triton, or choose `triton_int8`"]
 
     def build(self) -> str:
-        changed = max(int(file.stat().st_mtime) for file in KERNELS.glob("*.py"))
-        return f"{import_library('', 'triton').__version__}@{changed}"
+        changed = max(int(file.stat().st_mtime) for file in KERNELS.glob("*.*"))
+        return f"{import_library('', 'triton').__version__}@{changed}" + "-mma-v2" * self._launch.WITHOUT_WGMMA
 
     def variants(self, call: Call) -> tuple[str, ...]:
         choices: tuple[Tiles, ...] = (INTERPRETED,)
@@ -78,3 +78,31 @@ class TritonKernels(Backend):
             call = replace(call, q=q, k=k, v=v)
         out, lse = self._launch.quantised_attention(call, self.fp8, self._tiles[variant])
         return out if operands.layout == "NHD" else out.transpose(1, 2), lse
+
+
+class IntegerValues(TritonKernels):
+    """The `mma.sync` kernel with both products in INT8. No other kernel has that form, so its limits are the backend's."""
+
+    limits = replace(TritonKernels.limits, head_dims=MMA_HEAD_DIMS, dtypes=HALF_DTYPES, causal="never")
+
+    def __init__(self) -> None:
+        super().__init__(fp8=False)
+        self.name = "triton_int8_pv"
+        self._tiles[""] = mma_tiles(integer_values=True)
+
+    def grade(self, device: torch.device) -> Precision:
+        return Precision.balanced  # 1.6% on random inputs, but 3.6% in the worst head of DINOv2.
+
+    def device_problems(self, device: torch.device) -> list[str]:
+        return gpu_problems(device, range(80, 200), "an NVIDIA GPU of the RTX 30 series or newer")
+
+    def library_problems(self, device: torch.device) -> list[str]:
+        if self._launch.nvrtc.version() >= self._launch.OLDEST_NVRTC:
+            return []
+        return ["this torch has no NVRTC of CUDA 12.6 or newer to compile it; update torch"]
+
+    def refusals(self, call: Call) -> list[str]:
+        return super().refusals(call) + ["takes no mask that differs between queries"] * (call.mask_kind == "full")
+
+    def variants(self, call: Call) -> tuple[str, ...]:
+        return ("",)

@@ -3,17 +3,18 @@
 import contextlib
 import functools
 import math
+import os
 import threading
 
 import torch
 from torch import Tensor
 
 from ..call import Call, Result
-from . import forward, packing
+from . import forward, nvrtc, packing
 from .mma_launch import attend_with_mma
 from .packed import Packed, PackedQueries, expanded_mask, pack_keys_and_values, pack_queries
 from .starter import TRITON, start
-from .tiles import Tiles, padded_head_dim, portable_tiles, specialised_tiles
+from .tiles import ADA, HOPPER, MMA_HEAD_DIMS, Tiles, mma_tiles, padded_head_dim, portable_tiles, specialised_tiles
 
 HAS_TMA, HAS_GLUON = TRITON >= (3, 4), TRITON >= (3, 6)
 if HAS_TMA:
@@ -24,6 +25,9 @@ if HAS_GLUON:
     except (ImportError, AttributeError):  # Gluon is experimental, and renames things.
         HAS_GLUON = False
 
+# Triton's switch for Hopper's own matrix instructions. With it Hopper is offered the kernels of an RTX 40.
+WITHOUT_WGMMA = os.environ.get("DISABLE_MMA_V3") == "1"
+OLDEST_NVRTC, NVRTC_WITH_FP8 = (12, 6), (12, 8)
 # Half the size of Q at Wan 14B 720p, in groups still large enough to fill an H100 thirty times over.
 PACKED_BYTES_PER_GROUP = 384 * 2**20
 MASK_KINDS = {"none": forward.NO_MASK.value, "keys": forward.KEY_MASK.value, "full": forward.FULL_MASK.value}
@@ -31,10 +35,17 @@ _one_thread_in_the_interpreter = threading.Lock() if packing.INTERPRETED.value e
 
 
 def tiles_for(call: Call, capability: tuple[int, int], fp8: bool) -> tuple[Tiles, ...]:
-    """The portable kernel is always among them, in case this Triton gets the other wrong."""
+    """The portable kernel is always among them, in case this Triton or NVRTC gets the other wrong."""
+    if capability == HOPPER and WITHOUT_WGMMA:
+        capability = ADA
     portable = portable_tiles(capability, call.head_dim, fp8, TRITON)
-    plain = call.mask_kind != "full" and not call.causal and not call.wants_lse and call.q.dtype != torch.float32
-    return (*specialised_tiles(capability, call.head_dim), *portable) if plain and HAS_GLUON else portable
+    if call.mask_kind == "full" or call.causal or call.q.dtype == torch.float32:
+        return portable
+    if capability == HOPPER:
+        return (*specialised_tiles(capability, call.head_dim), *portable) if HAS_GLUON and not call.wants_lse else portable
+    if call.head_dim in MMA_HEAD_DIMS and nvrtc.version() >= (NVRTC_WITH_FP8 if fp8 else OLDEST_NVRTC):
+        return mma_tiles(fp8), portable[0]
+    return portable
 
 
 @functools.cache
@@ -42,14 +53,14 @@ def _unread_alarm(device: torch.device) -> Tensor:
     return torch.empty(1, dtype=torch.int32, device=device)
 
 
-def _head_groups(call: Call, fp8: bool) -> int:
-    per_channel = call.queries * call.group + call.keys * (2 if fp8 else 3)
+def _head_groups(call: Call, fp8: bool, tiles: Tiles) -> int:
+    per_channel = call.queries * call.group + call.keys * (2 if fp8 or tiles.integer_values else 3)
     return math.ceil(call.batch * call.kv_heads * per_channel * padded_head_dim(call.head_dim) / PACKED_BYTES_PER_GROUP)
 
 
 def quantised_attention(call: Call, fp8: bool, tiles: Tiles) -> Result:
     with _one_thread_in_the_interpreter:
-        if (groups := _head_groups(call, fp8)) == 1:
+        if (groups := _head_groups(call, fp8, tiles)) == 1:
             return _launch(call, fp8, tiles)
         out, lse = call.empty_result()
         for heads, part in call.head_groups(groups):

@@ -105,16 +105,16 @@ template <int ROW_BYTES> INLINE u32 swizzled(u32 row, u32 chunk) {
     return row * ROW_BYTES + (chunk ^ (ROW_BYTES == 64 ? row / 2 % 4 : row % 8)) * 16;
 }
 
-// The channel in a row of V's tile. In this order a lane ends with eight neighbouring channels, which is one store.
-INLINE constexpr u32 channel_in(u32 row) { return row & ~30 | (row & 6) << 2 | (row & 24) >> 2; }
+// The row of V's tile that holds a channel. In this order a lane ends with eight neighbouring channels: one store.
+INLINE constexpr u32 row_of(u32 channel) { return channel & ~30 | (channel & 6) << 2 | (channel & 24) >> 2; }
 
 template <int HEIGHT, int ROW_BYTES, bool IS_V> INLINE void copy_tile(u32 to, const char* from) {
     constexpr int CHUNKS = ROW_BYTES / 16, ROWS_AT_ONCE = THREADS / CHUNKS;
-    const u32 row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
-    to += swizzled<ROW_BYTES>(row, chunk);
-    from += (IS_V ? channel_in(row) : row) * ROW_BYTES + chunk * 16;
-    UNROLLED (int first = 0; first < HEIGHT; first += ROWS_AT_ONCE)
-        copy_16_bytes(to + first * ROW_BYTES, from + (IS_V ? channel_in(first) : first) * ROW_BYTES);
+    const u32 row = threadIdx.x / CHUNKS, own = swizzled<ROW_BYTES>(IS_V ? row_of(row) : row, threadIdx.x % CHUNKS);
+    UNROLLED (int first = 0; first < HEIGHT; first += ROWS_AT_ONCE) {
+        const u32 step = swizzled<ROW_BYTES>(IS_V ? row_of(first) : first, 0);
+        copy_16_bytes(to + (own ^ step % ROW_BYTES) + (step - step % ROW_BYTES), from + threadIdx.x * 16 + first * ROW_BYTES);
+    }
 }
 
 INLINE void copy_keys(const Arguments& a, u32 stage, u32 tile) {
@@ -460,7 +460,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, PROGRAMS) attend_mma(const
     UNROLLED (int i = 0; i < STRIPS; i++) sums.v_inverse[i] = 1 / SCALE_FLOOR;
     UNROLLED (int i = 0; i < 2 * STRIPS; i++) sums.reference[i / 2][i % 2] = LOWEST_MAX;
 
-    for (int index = 0; index < count; index++) {
+    int index = 0;
+    do {
         const u32 offset = STAGES == 2 ? index % 2 * STAGE_BYTES : 0, stage = first_stage + offset;
         await_copies();
         TileInfo info = *(const TileInfo*)(shared + offset + K_BYTES + V_BYTES);
@@ -484,6 +485,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, PROGRAMS) attend_mma(const
         };
         attend_tile(queries, stage, info, biases, sums, between);
         tile = LISTED ? next : index + 1, next = LISTED ? after_next : index + 2;
-    }
+    } while (++index < count);
     store_rows(a, Place(a), sums);
 }

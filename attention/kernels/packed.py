@@ -47,7 +47,7 @@ def expanded_mask(call: Call, kind: str) -> Tensor | None:
     return call.mask.expand(call.batch, call.heads, call.queries, call.keys)
 
 
-def _largest_value(fp8: bool, tiles: Tiles) -> float:
+def largest_value(fp8: bool, tiles: Tiles) -> float:
     """What a tile of V is scaled to. An fp16 accumulator must hold that times an FP8 probability for each key."""
     if tiles.integer_values:
         return 127.0
@@ -80,7 +80,7 @@ def pack_keys_and_values(call: Call, fp8: bool, shape: Tiles) -> Packed:
     start(
         packing.pack_keys_and_values, 2 * tiles,
         k, *k.stride(), v, *v.stride(), mask, *mask_strides, *packed, call.kv_heads, call.keys,
-        call.head_dim, dim, keys, fp8 and not shape.integer_values, transposed, _largest_value(fp8, shape), num_warps=4,
+        call.head_dim, dim, keys, fp8 and not shape.integer_values, transposed, largest_value(fp8, shape), num_warps=4,
     )  # fmt: skip
     return packed
 

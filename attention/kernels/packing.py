@@ -147,10 +147,14 @@ def pack_keys_and_values(
         values = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
         values = values.to(tl.float32)
         if mask is not None:  # Hidden values would set the scale of those that are seen.
-            values *= (load_bias(mask + rows.to(tl.int64) * mask_key, rows < length) > -float("inf")).to(tl.float32)[:, None]
-        if channel_scales is not None:
+            own_bias = load_bias(mask + rows.to(tl.int64) * mask_key, rows < length)
+            values *= ((own_bias > -float("inf")) & (own_bias >= tl.max(bias) + HIDING_BIAS / 2)).to(tl.float32)[:, None]
+        if channel_scales is not None:  # A channel far above the average would use up INT8's range.
             some = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, sampled, length, HEAD_DIM, DIM)
-            sizes = tl.sum(tl.abs(some.to(tl.float32)) * (1.0 / CENTRE_ROWS), 0)
+            shares = tl.full([CENTRE_ROWS], 1.0 / CENTRE_ROWS, tl.float32)
+            if mask is not None:
+                shares *= load_bias(mask + sampled.to(tl.int64) * mask_key, sampled < length) > HIDING_BIAS
+            sizes = tl.sum(tl.abs(some.to(tl.float32)) * shares[:, None], 0)
             sizes = tl.maximum(sizes / (tl.sum(sizes * (1.0 / HEAD_DIM)) + SCALE_FLOOR), 1.0)
             tl.store(channel_scales + slice_index.to(tl.int64) * DIM + channels, sizes, mask=channels * 0 + start == 0)
             values *= (1.0 / sizes)[None, :]

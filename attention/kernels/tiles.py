@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-HOPPER = (9, 0)
+ADA, HOPPER = (8, 9), (9, 0)
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,14 @@ class Tiles:
     specialised: bool = False  # For the Hopper kernel.
     mma: bool = False  # For the `mma.sync` kernel.
     integer_values: bool = False  # Its second product in INT8.
-    tuning: tuple[int, ...] = (2, 1, 0, 1)
+    tuning: tuple[int, ...] = (2, 1, 0, 0)
 
     @property
     def name(self) -> str:
         if self.specialised:
             return "hopper"
+        if self.mma:
+            return "mma"
         return f"{self.rows}x{self.keys}w{self.warps}s{self.stages}" + "t" * self.tma + "h" * self.half_accumulator
 
 
@@ -35,6 +37,14 @@ def padded_head_dim(head_dim: int) -> int:
     return max(32, 1 << (head_dim - 1).bit_length())
 
 
+MMA_HEAD_DIMS = range(40, 129, 8)
+
+
+def mma_tiles(fp8: bool = False, integer_values: bool = False) -> Tiles:
+    """With 128 keys, a strong one rounds too many others to zero in INT8: 6.4% off in DINOv2's worst head, not 3.6%."""
+    return Tiles(128, 64, 4, 2, half_accumulator=not integer_values, mma=True, integer_values=integer_values)
+
+
 def specialised_tiles(capability: tuple[int, int], head_dim: int) -> tuple[Tiles, ...]:
     if capability != HOPPER or padded_head_dim(head_dim) not in (64, 128):
         return ()
@@ -44,10 +54,8 @@ def specialised_tiles(capability: tuple[int, int], head_dim: int) -> tuple[Tiles
 def portable_tiles(capability: tuple[int, int], head_dim: int, fp8: bool, triton: tuple[int, ...]) -> tuple[Tiles, ...]:
     if padded_head_dim(head_dim) == 256:
         return (Tiles(64, 32, 8, 2),)
-    if capability == HOPPER and triton >= (
-        3,
-        4,
-    ):  # With 168 registers three programs share a core, which is 20% faster.
+    if capability == HOPPER and triton >= (3, 4):
+        # With 168 registers three programs share a core, which is 20% faster.
         return (Tiles(64, 128, 4, 2, tma=True, most_registers=168),) if fp8 else (Tiles(64, 64, 4, 2, tma=True),)
     offered = [Tiles(128, 64, 8, 3)]
     if triton >= (3, 4):  # Triton 3.3 spills registers with it.

@@ -1,7 +1,10 @@
 """The benchmark's first table: one attention call, every installed kernel and `auto`, interleaved."""
 
 import functools
-from collections.abc import Callable, Sequence
+import importlib.metadata
+import os
+import platform
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +19,7 @@ from ...attention.handover import run_candidate
 from ...attention.kernels.reference import reference_attention
 from ...attention.precision import Precision
 from ...attention.request import Request
+from ...runtime.environment import describe_device
 from ...runtime.errors import describe, is_gpu_fault
 from ...runtime.timing import time_interleaved
 from .tables import table
@@ -36,6 +40,8 @@ REAL_CASES = list(CASES)[:6]
 PADDING = slice(100, 512)  # A short prompt among 512 text tokens, which come first.
 UNMASKED = "auto without the mask"
 ROUNDS, SECONDS = 15, 10.0
+LIBRARIES = ("triton", "triton-windows", "comfy-kitchen", "sageattention")
+INVITATION = "To help tune SagePatch for this card, paste the table into a new issue: 'Kernel speeds on my card'."
 Figures = dict[str, dict[str, Any]]
 
 
@@ -54,7 +60,27 @@ def measure(cases: Sequence[str], trained: Sequence[Tensor] | None, device: torc
     if trained is not None:
         q, k, v = (x.to(device) for x in trained)
         awkward["DINOv2 layer 5"] = Call(q, k, v, None, q.shape[3] ** -0.5)
-    return {"cases": timed, "errors": {name: _assess(_kernels(call), call) for name, call in awkward.items()}}
+    errors = {name: _assess(_kernels(call), call) for name, call in awkward.items()}
+    return {"setup": _setup(device), "cases": timed, "errors": errors}
+
+
+@torch.inference_mode()
+def short_table(backends: Container[str], device: torch.device) -> str:
+    """For the doctor: the kernels of those backends at one size. It leaves the plans alone, so `auto` has no row."""
+    case = "flux-1024" if device.type == "cuda" else "small"
+    call = _random_call(case, device)
+    figures = _assess(kernels := _kernels(call, backends), call)
+    working = {name: kernel for name, kernel in kernels.items() if "error" in figures[name]}
+    for name, ms in time_interleaved(working, device, ROUNDS, SECONDS).items():
+        figures[name]["ms"] = ms
+    return _kernel_table(_setup(device), {case: figures})
+
+
+def _setup(device: torch.device) -> str:
+    """All that somebody who reads a pasted table needs to know."""
+    words = [describe_device(device), platform.system()]
+    words += [f"{name} {found.version}" for name in LIBRARIES for found in importlib.metadata.distributions(name=name)]
+    return ", ".join(dict.fromkeys(words + ["DISABLE_MMA_V3=1"] * (os.environ.get("DISABLE_MMA_V3") == "1")))
 
 
 def _random_call(case: str, device: torch.device) -> Call:
@@ -70,11 +96,12 @@ def _random_call(case: str, device: torch.device) -> Call:
     return Call(q, k, v, mask, dim**-0.5)
 
 
-def _kernels(call: Call) -> dict[str, Callable[[], Any]]:
+def _kernels(call: Call, backends: Container[str] = BACKENDS) -> dict[str, Callable[[], Any]]:
     def output(candidate: Candidate) -> Tensor:
         return run_candidate(candidate, call, Request())[0]
 
-    usable = [b for b in BACKENDS.values() if b.automatic and not b.problems(call.device) and not b.refusals(call)]
+    named = [backend for name, backend in BACKENDS.items() if name in backends]
+    usable = [b for b in named if b.automatic and not b.problems(call.device) and not b.refusals(call)]
     candidates = [Candidate(backend, variant) for backend in usable for variant in backend.variants(call)]
     return {candidate.name: functools.partial(output, candidate) for candidate in candidates}
 
@@ -134,16 +161,23 @@ def as_text(figures: dict[str, Any]) -> str:
     failures = {f"{name}: {c[name]['failed']}" for c in cases.values() for name in c if "failed" in c[name]}
     return "\n\n".join(
         [
-            "\nOne attention call in bf16: milliseconds, error against float64, peak memory in sizes of Q",
-            table(["kernel", *cases], [[name, *(_cell(c.get(name)) for c in cases.values())] for name in names]),
+            "\n" + _kernel_table(figures["setup"], cases),
             table(
                 ["case", "auto chose", "over the fastest", "with `attend`'s Python", "over no mask", "measuring took"],
                 [[n, a["chose"], *_excesses(a), f"{a['measuring_seconds']:.1f} s"] for n, a in autos],
             ),
             table(["error", *errors], [[n, *(_cell(c.get(n)) for c in errors.values())] for n in names if n != "auto"]),
             *sorted(failures),
+            INVITATION,
         ]
     )
+
+
+def _kernel_table(setup: str, cases: dict[str, Figures]) -> str:
+    names = dict.fromkeys(name for column in cases.values() for name in column)
+    rows = [[name, *(_cell(column.get(name)) for column in cases.values())] for name in names]
+    title = "One attention call in bf16: milliseconds, error against float64, peak memory in sizes of Q"
+    return f"{title}\n{setup}\n\n{table(['kernel', *cases], rows)}"
 
 
 def _excesses(auto: dict[str, Any]) -> list[str]:
@@ -155,6 +189,6 @@ def _cell(figures: dict[str, Any] | None) -> str:
     if figures is None or "failed" in figures:
         return "refused" if figures is None else "failed"
     if "ms" not in figures:
-        return f"{figures['error']:.1%}"
+        return f"{figures['error']:.2%}"
     memory = f", {figures['peak_memory']:.1f}" if "peak_memory" in figures else ""
-    return f"{figures['ms']:.4g}, {figures['error']:.1%}{memory}"
+    return f"{figures['ms']:.4g}, {figures['error']:.2%}{memory}"

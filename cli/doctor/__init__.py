@@ -17,7 +17,7 @@ from ..machine import survey
 from ..probing import probe
 from .findings import Finding, as_text
 from .folders import cache_findings, compiler_caches, copy_findings
-from .kernels import gpu_finding, kernel_findings, torch_finding
+from .kernels import gpu_finding, kernel_findings, speed_finding, torch_finding
 from .launch import launch_findings, running_comfyui
 from .redaction import redacted
 from .server import server_findings
@@ -63,6 +63,8 @@ def examine(server_facts: Mapping[str, Any] | None) -> Iterator[Finding]:
             backends, cache = pack.facts["backends"], Path(pack.facts["cache"])
             answers = probe(["triton", "inductor", *backends])
             yield from kernel_findings(machine, answers, backends, compiler_caches(cache))
+            if machine.device == "cuda":
+                yield speed_finding(answers, backends)
             yield from cache_findings(cache)
         else:
             yield Finding("problem", "Loading SagePatch", pack.reason, "Update ComfyUI, and install SagePatch again.")

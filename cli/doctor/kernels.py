@@ -89,6 +89,14 @@ def kernel_findings(
             yield finding._replace(title=f"Backend {', '.join(alike)}")
 
 
+def speed_finding(answers: Mapping[str, Answer], backends: list[str]) -> Finding:
+    """A table of the backends that work. One that crashes would take the table with it."""
+    (answer,) = probe([" ".join(["speeds", *(name for name in backends if answers[name].state == "works")])]).values()
+    if answer.state != "works":
+        return Finding("info", "Kernel speeds", f"they could not be measured: {answer.reason}")
+    return Finding("ok", "Kernel speeds", f"{answer.reason}\n\n{answer.facts['invitation']}")
+
+
 def _detail(answer: Answer) -> str:
     return "\n".join(filter(None, (answer.reason, answer.facts.get("output"))))
 

@@ -104,6 +104,7 @@ def test_a_kernel_is_never_launched_on_a_card_that_it_would_crash_on(monkeypatch
         "sage3",
     }
     assert {name for name in watched if not BACKENDS[name].device_problems(DEVICE)} == expected
+    assert bool(BACKENDS["triton_int8_pv"].device_problems(DEVICE)) == (generation < 80)
 
 
 def test_amd_is_told_plainly_and_keeps_kitchen_and_native(monkeypatch):

@@ -1,15 +1,22 @@
 """Our Triton kernels on the inputs that break SageAttention's. On the CPU they run in Triton's interpreter."""
 
+from itertools import product
+
 import pytest
 import torch
 
+from sagepatch.attention.backends import BACKENDS
 from sagepatch.attention.call import Call
 from sagepatch.attention.kernels import launch
 from sagepatch.attention.kernels.reference import reference_attention
 from sagepatch.attention.kernels.tiles import HOPPER, portable_tiles
+from support.mma import MMA
 from support.tensors import DEVICE, OWN, bound, error, qkv, served_by, with_a_sink
 
-own = pytest.mark.parametrize("backend", OWN)
+own = pytest.mark.parametrize("backend", [*OWN, *MMA], indirect=True)
+own_and_native = pytest.mark.parametrize("backend", ["native", *OWN, *MMA], indirect=True)
+WIDE = (torch.bfloat16, torch.float32)
+WIDE_DTYPES = [*product(OWN, WIDE), *product(MMA, [torch.bfloat16])]
 OFFERED = sorted(
     {
         (fp8, tiles)
@@ -51,8 +58,7 @@ def test_values_of_any_size_under_flat_attention(backend, dtype, size):
     assert error(served_by(backend, q, k, v), q, k, v) < bound(backend)
 
 
-@own
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("backend", "dtype"), WIDE_DTYPES, indirect=["backend"])
 def test_queries_and_keys_beyond_fp16(backend, dtype):
     q, k, v = qkv(dtype=dtype)
     q, k = q * 1e6, k * 1e-6
@@ -100,8 +106,7 @@ def test_hidden_tiles_and_rows_that_see_nothing(backend, kind):
     assert not out[:, -4:].any() and error(out, q, k, v, mask=mask) < bound(backend)
 
 
-@pytest.mark.parametrize("backend", ["native", *OWN])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("backend", "dtype"), [*WIDE_DTYPES, *product(["native"], WIDE)], indirect=["backend"])
 def test_padding_with_the_most_negative_finite_value(backend, dtype):
     q, k, v = qkv(keys=300)
     mask = torch.zeros(300, dtype=dtype, device=DEVICE)
@@ -109,7 +114,7 @@ def test_padding_with_the_most_negative_finite_value(backend, dtype):
     assert error(served_by(backend, q, k, v, mask=mask), q, k[:, 140:], v[:, 140:]) < bound(backend)
 
 
-@pytest.mark.parametrize("backend", ["native", *OWN])
+@own_and_native
 @pytest.mark.parametrize("scale", [0.0, -0.1])
 def test_scales_that_are_not_positive(backend, scale):
     q, k, v = qkv()
@@ -131,7 +136,8 @@ def test_input_that_is_not_finite_stays_so_and_sets_the_alarm(fp8, spoilt):
 @own
 def test_head_groups_change_no_bit(backend, monkeypatch):
     q, k, v = qkv(heads=6, kv_heads=3, batch=2)
-    options = {"mask": torch.randn(2, 6, 1, 150).to(q), "return_lse": True}
+    only_key_masks = BACKENDS[backend].variants(Call(q, k, v, None, None)) == ("mma",)
+    options = {"mask": torch.randn(2, 1 if only_key_masks else 6, 1, 150).to(q), "return_lse": True}
     whole = served_by(backend, q, k, v, **options)
     launches, one_launch = [], launch._launch
     monkeypatch.setattr(launch, "PACKED_BYTES_PER_GROUP", 2**16)
@@ -141,9 +147,10 @@ def test_head_groups_change_no_bit(backend, monkeypatch):
 
 @own
 @pytest.mark.parametrize("size", [100, 5e37])
-def test_padding_may_hold_large_keys(backend, size):
+def test_padding_may_hold_large_keys_and_values(backend, size):
     q, k, v = qkv(keys=300, dim=128)
     k[:, 200:] *= size
+    v[:, 200:] *= size
     mask = torch.arange(300, device=DEVICE) < 200
     assert error(served_by(backend, q, k, v, mask=mask), q, k, v, mask=mask) < bound(backend)
 

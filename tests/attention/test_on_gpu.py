@@ -11,10 +11,11 @@ from sagepatch.attention.handover import run_candidate
 from sagepatch.attention.request import Request
 from sagepatch.attention.run import Run
 from sagepatch.runtime import timing
+from support.mma import MMA, MMA_VARIANTS
 from support.tensors import DEVICE, OWN, bound, error, present_backends, qkv, served_by
 
 pytestmark = pytest.mark.gpu
-every_backend = pytest.mark.parametrize("backend", present_backends())
+every_backend = pytest.mark.parametrize("backend", [*present_backends(), *MMA_VARIANTS], indirect=True)
 
 
 def served_or_refused(backend, report):
@@ -78,7 +79,7 @@ def test_fused_views_past_32_bit_offsets(backend, fused_views):
 
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize(
-    "backend", [name for name in (*OWN, "native", "sage", "kitchen") if name in present_backends()]
+    "backend", [*OWN, *MMA, *(name for name in ("native", "sage", "kitchen") if name in present_backends())], indirect=True
 )
 def test_dense_tensors_past_32_bit_offsets(backend):
     q = torch.randn(1, 2**21 + 300, 8, 128, dtype=torch.bfloat16, device=DEVICE)

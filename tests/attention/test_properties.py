@@ -6,6 +6,7 @@ import torch
 from sagepatch.attention.backends import NATIVE
 from sagepatch.attention.kernels import launch
 from sagepatch.attention.kernels.tiles import portable_tiles
+from support.mma import MMA
 from support.random_calls import check_random_call
 from support.tensors import OWN, present_backends
 
@@ -26,6 +27,12 @@ def test_random_calls_with_the_tiles_of_an_rtx_40(fresh_cache, monkeypatch, back
 
     monkeypatch.setattr(launch, "tiles_for", one_in_turn)
     check_random_call(backend, seed)
+
+
+@pytest.mark.parametrize("seed", range(24 if torch.cuda.is_available() else 2))
+@pytest.mark.parametrize("backend", MMA, indirect=True)
+def test_random_calls_with_the_mma_kernel(backend, seed):
+    check_random_call(backend, seed, mma=True)
 
 
 @pytest.mark.gpu

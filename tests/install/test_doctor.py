@@ -256,3 +256,12 @@ def test_on_a_gpu_triton_and_inductor_compile():
     answers = probe(["torch", "triton", "inductor", "native", "triton_int8"])
     assert {name: answer.state for name, answer in answers.items()} == dict.fromkeys(answers, "works"), answers
     assert answers["torch"].facts["generation"] >= 80
+
+
+def test_the_table_of_speeds_names_the_machine_and_holds_only_backends_that_work():
+    finding = kernels.speed_finding({"native": WORKS, "triton_int8": Answer("broken")}, ["native", "triton_int8"])
+    rows = [[cell.strip() for cell in line.split("|")[1:3]] for line in finding.detail.splitlines() if "|" in line][2:]
+    assert finding.level == "ok" and rows and all(name.startswith("native/") for name, _ in rows)
+    assert all(float(cell.split(",")[0]) > 0 for _, cell in rows) and "torch 2." in finding.detail
+    template = (PACK / ".github/ISSUE_TEMPLATE/kernel-speeds.yml").read_text(encoding="utf-8")
+    assert template.splitlines()[0].removeprefix("name: ") in finding.detail

@@ -8,7 +8,7 @@ import torch
 from sagepatch.attention.backends import BACKENDS
 from sagepatch.attention.kernels.reference import reference_attention, worst_head_error
 
-from .tensors import DEVICE, bound, served_by
+from .tensors import DEVICE, INT8_PV, bound, served_by
 
 
 def scattered(values, draw):
@@ -22,8 +22,10 @@ def scattered(values, draw):
     return view.copy_(values)
 
 
-def random_mask(draw, scores, dtype):
+def random_mask(draw, scores, dtype, of_keys):
     shape = [draw.choice([1, size]) for size in scores[:3]] + [scores[3]]
+    if of_keys:
+        shape[1:3] = 1, 1
     hidden = torch.rand(shape) < 0.3
     hidden[..., 0] = False
     if shape[2] > 1:
@@ -33,8 +35,10 @@ def random_mask(draw, scores, dtype):
     return (torch.randn(shape) / 2).masked_fill(hidden, -torch.inf).to(DEVICE, dtype)
 
 
-def check_random_call(backend, seed):
-    draw, limits = random.Random(seed), BACKENDS[backend].limits_on(DEVICE)
+def check_random_call(backend, seed, mma=False):
+    """With `mma`, a call that the `mma.sync` kernel takes."""
+    mma = mma or backend == INT8_PV
+    draw, limits = random.Random(seed), BACKENDS[INT8_PV if mma else backend].limits_on(DEVICE)
     torch.manual_seed(seed)
     dtype = draw.choice([dtype for dtype in limits.dtypes if dtype != torch.float64])
     dim = draw.choice([dim for dim in (24, 40, 60, 64, 96, 128, 160, 256) if dim in limits.head_dims])
@@ -45,7 +49,7 @@ def check_random_call(backend, seed):
     queries = keys if causal and limits.causal == "square" else draw.choice([17, 64, 111, 130, 270])
     scores = (batch, kv_heads * group, queries, keys)
     options = {
-        "mask": random_mask(draw, scores, dtype) if limits.masks and draw.random() < 0.5 else None,
+        "mask": random_mask(draw, scores, dtype, mma) if limits.masks and draw.random() < 0.5 else None,
         "scale": draw.choice([None, 0.6 * dim**-0.5]),
         "causal": causal,
     }

@@ -8,7 +8,8 @@ from sagepatch.attention.backends import BACKENDS
 from sagepatch.attention.kernels.reference import reference_attention, worst_head_error
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-OWN = ["triton_int8", "triton_fp8"]
+OWN = ["triton_int8", "triton_fp8"]  # Those that Triton's interpreter can run.
+INT8_PV = "triton_int8_pv"
 
 
 def qkv(queries=70, keys=150, heads=2, dim=64, dtype=torch.bfloat16, batch=1, kv_heads=None):

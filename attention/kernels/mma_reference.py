@@ -1,0 +1,55 @@
+"""The arithmetic of packing and of the `mma.sync` kernel in plain PyTorch: the same roundings, in float64 otherwise."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..call import Call
+from .packed import largest_value, rotation_matrix
+from .packing import CENTRE_ROWS, FEW_KEYS, SCALE_FLOOR
+from .tiles import Tiles, padded_head_dim
+
+
+def quantised_reference(call: Call, fp8: bool, tiles: Tiles) -> Tensor:
+    """The NHD output of a call with no mask. It holds all scores at once, so it is for small calls."""
+    dim, padding = padded_head_dim(call.head_dim), -call.keys % tiles.keys
+    q, k, v = (pad(x.transpose(1, 2).double(), (0, dim - call.head_dim)) for x in (call.q, call.k, call.v))
+    k, v = (x.repeat_interleave(call.group, 1) for x in (k, v))
+    sampled = torch.arange(CENTRE_ROWS.value) * call.keys // CENTRE_ROWS.value
+    rotation = rotation_matrix(dim, torch.float64, call.device)
+
+    q = q @ rotation * call.scale * math.log2(math.e)
+    q_scale = _scale(q, -1, 127)
+    k = pad((k - k[:, :, sampled].mean(2, keepdim=True)) @ rotation / dim, (0, 0, 0, padding))
+    k = k.unflatten(2, (-1, tiles.keys))
+    k_scale = _scale(k, (-2, -1), 127)
+    scores = ((q / q_scale).round() * q_scale)[:, :, None] @ ((k / k_scale).round() * k_scale).mT
+    scores[:, :, -1, :, tiles.keys - padding :] = -torch.inf  # (batch, heads, tiles, queries, keys of the tile)
+
+    top = scores.amax(-1, keepdim=True)
+    if tiles.integer_values:
+        p = ((scores - top).exp2() * 255).round()
+    elif fp8:
+        p = (8 * (scores - top) + 126).round().clamp(0).to(torch.uint8).view(torch.float8_e4m3fn).double()
+        for tile in [0] * (call.keys <= FEW_KEYS.value) + [-1] * (padding > 0):
+            p[:, :, tile] = ((scores - top)[:, :, tile].exp2() * 448).to(torch.float8_e4m3fn)
+    else:
+        p = ((scores - top).exp2() * 256).half().double()
+    p = p * (top - top.amax(2, keepdim=True)).exp2()
+
+    channel_scales = torch.ones_like(v[:, :, :1])
+    if tiles.integer_values:
+        sizes = v[:, :, sampled].abs().mean(2, keepdim=True)
+        channel_scales = (sizes / (sizes.sum(-1, keepdim=True) / call.head_dim + SCALE_FLOOR.value)).clamp(1)
+    v = pad(v / channel_scales, (0, 0, 0, padding)).unflatten(2, (-1, tiles.keys))
+    v_scale = _scale(v, (-2, -1), largest_value(fp8, tiles))
+    v = v / v_scale
+    v = v.round() if tiles.integer_values else v.to(torch.float8_e4m3fn if fp8 else torch.float16).double()
+    out = (p @ (v * v_scale)).sum(2) / p.sum((2, 4))[..., None] * channel_scales
+    return out.transpose(1, 2)[..., : call.head_dim].to(call.q.dtype)
+
+
+def _scale(x: Tensor, axes: int | tuple[int, ...], largest: float) -> Tensor:
+    return x.abs().amax(axes, keepdim=True) / largest + SCALE_FLOOR.value
