@@ -10,7 +10,7 @@ from .routing import LEVEL, WORDS, for_product
 
 ROWS, STRIP, KEYS = tl.constexpr(budgets.AUDITED_ROWS), tl.constexpr(64), tl.constexpr(64)
 SHARE, ERROR, MENDED = (tl.constexpr(x) for x in (budgets.SHARE, budgets.ERROR, budgets.MENDED))
-AIM, LIMIT = tl.constexpr(budgets.AIM), tl.constexpr(budgets.LIMIT)
+LIMIT = tl.constexpr(budgets.LIMIT)
 LOWEST_LEVEL, HIGHEST_LEVEL, LARGEST_RISE = (tl.constexpr(x) for x in (*budgets.LEVELS, budgets.LARGEST_RISE))
 LOWEST = tl.constexpr(-3e38)
 
@@ -82,7 +82,7 @@ def audit_merge(partial, log_sums, exact, signals, parts, DIM: tl.constexpr):
     do_not_specialize_on_alignment=["state"],
 )
 def audit_heads(
-    out, out_batch, out_token, out_head, rows, exact, state, state_batch, lists, counts, forced_share,
+    out, out_batch, out_token, out_head, rows, exact, state, state_batch, lists, counts, aim, forced_share,
     heads, length, blocks, tiles, width, HEAD_DIM: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """Steers a head's budget by its error, and leaves lists that redo it with every tile if it failed, else none."""
@@ -112,7 +112,7 @@ def audit_heads(
             tl.store(lists + block * width + first + slots, first + slots, mask=first + slots < tiles)
 
     state += slice_index // heads * state_batch + slice_index % heads * WORDS
-    level = tl.load(state + LEVEL) + tl.minimum(-tl.math.log2(error / AIM + 1e-6), LARGEST_RISE)
+    level = tl.load(state + LEVEL) + tl.minimum(-tl.math.log2(error / aim + 1e-6), LARGEST_RISE)
     tl.debug_barrier()
     tl.store(state + LEVEL, tl.minimum(tl.maximum(level, LOWEST_LEVEL), HIGHEST_LEVEL))
     tl.store(state + SHARE, tl.sum(computed.to(tl.float32)) / blocks / tiles)

@@ -10,7 +10,7 @@ GROUP, LOG2_GROUP = tl.constexpr(32), tl.constexpr(5.0)  # Keys in a summary: a 
 TILES_AT_ONCE = tl.constexpr(64)
 # A tile's facts: the mean square of its keys' and its values' distance from their summaries, and whether it has a bias.
 K_SPREAD, V_SPREAD, HAS_BIAS, FACTS = (tl.constexpr(place) for place in range(4))
-WORDS, LEVEL, FIRST_BUDGET = (tl.constexpr(x) for x in (budgets.WORDS, budgets.LEVEL, budgets.FIRST_BUDGET))
+WORDS, LEVEL = tl.constexpr(budgets.WORDS), tl.constexpr(budgets.LEVEL)
 LEAST_SKIPPED = tl.constexpr(0.125)  # A block that can spare fewer of its tiles keeps all.
 NEVER = tl.constexpr(0x7F800000)  # The risk of a tile that must be computed, as bits: infinity.
 
@@ -118,7 +118,7 @@ def route_masses(
     do_not_specialize_on_alignment=["state"],
 )
 def route_lists(
-    masses, facts, signals, state, state_batch, lists, counts, turns, summary_biases, forced_share,
+    masses, facts, signals, state, state_batch, lists, counts, turns, summary_biases, first_budget, forced_share,
     heads, group, length, exact, width,
     KEYS: tl.constexpr, ROWS: tl.constexpr, STRIP: tl.constexpr, MOST_TILES: tl.constexpr,
 ):  # fmt: skip
@@ -144,7 +144,7 @@ def route_lists(
     bits = tl.where(needed, NEVER, risk.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
 
     level = tl.load(state + slice_index // heads * state_batch + slice_index % heads * WORDS + LEVEL)
-    budget = tl.where(forced_share > 0, (1.0 - forced_share) * tiles, tl.math.exp2(level) * FIRST_BUDGET)
+    budget = tl.where(forced_share > 0, (1.0 - forced_share) * tiles, tl.math.exp2(level) * first_budget)
     cost = tl.where(bits >= NEVER, 0.0, tl.where(forced_share > 0, 1.0, risk))
     threshold = 0
     for bit in tl.range(30, 10, -1):

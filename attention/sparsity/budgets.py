@@ -8,7 +8,7 @@ from torch import Tensor
 FEWEST_TOKENS = 1024
 AUDITED_ROWS = 128
 AIM, LIMIT = 0.09, 0.15  # A budget is steered to this error in the audited rows. Above the limit its head is redone.
-FIRST_BUDGET = 0.4
+RISK_PER_ERROR = 4.5  # The first budget is the aim times this.
 LEVELS, LARGEST_RISE = (-6.0, 2.0), 0.5  # A budget is the first one times two to the power of its level.
 # A head's words: its level, and of its last call the work over dense attention's, the error found, and 1 if mended.
 LEVEL, SHARE, ERROR, MENDED, WORDS = range(5)
@@ -21,6 +21,7 @@ class Budgets(NamedTuple):
     phase: int = 0  # Picks the audited rows.
     exact_ends: int = 0  # So many tokens at each end stay exact, as queries and as keys.
     forced_share: float = 0.0  # Only to measure speed: each block keeps this share of its tiles, and none is mended.
+    aim: float = AIM
 
     @classmethod
     def fresh(cls, q: Tensor) -> "Budgets":

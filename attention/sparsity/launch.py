@@ -8,17 +8,23 @@ import torch
 from torch import Tensor
 
 from ..call import Call
-from ..kernels import auditing, launch, listed, routing
+from ..kernels import auditing, launch, listed, packing, routing
 from ..kernels.mma_launch import TileLists, attend_with_mma
 from ..kernels.packed import Packed, Regrouped, expanded_mask, pack_keys_and_values
 from ..kernels.starter import start
-from ..kernels.tiles import Tiles, padded_head_dim
-from .budgets import AUDITED_ROWS, Budgets
+from ..kernels.tiles import HOPPER, Tiles, mma_tiles, padded_head_dim, specialised_tiles
+from .budgets import AUDITED_ROWS, RISK_PER_ERROR, Budgets
 from .order import exact_tokens, regrouped
 
 LOG2_E = math.log2(math.e)
 MOST_PARTS, KEYS_IN_A_PART = 16, 1024
 STRIP = 64  # Rows whose masses are summed together. Every kernel's block of queries is a multiple.
+# Whether its values are FP8, and its tiles. The interpreter is fastest with large ones.
+FORMS = {
+    "hopper": (True, specialised_tiles(HOPPER, 128)[0]),
+    "mma": (False, mma_tiles(integer_values=True)),
+    "portable": (False, Tiles(128, 128, 4, 1) if packing.INTERPRETED.value else Tiles(64, 64, 4, 2)),
+}
 
 
 class Audit(NamedTuple):
@@ -27,12 +33,21 @@ class Audit(NamedTuple):
     signals: Tensor
 
 
-def sparse_attention(call: Call, fp8: bool, tiles: Tiles, budgets: Budgets) -> Tensor:
+def form_for(call: Call) -> str:
+    """The fastest kernel that takes lists of tiles and such a call on its GPU."""
+    if call.device.type != "cuda":
+        return "portable"
+    tiles = launch.tiles_for(call, torch.cuda.get_device_capability(call.device), fp8=False)[0]
+    return "hopper" if tiles.specialised else "mma" if tiles.mma else "portable"
+
+
+def sparse_attention(call: Call, form: str, budgets: Budgets) -> Tensor:
+    fp8, tiles = FORMS[form]
     if call.k.stride(3) != 1 or call.v.stride(3) != 1:
         call = replace(call, k=call.k.contiguous(), v=call.v.contiguous())
     out, _ = call.empty_result()
     with launch.one_thread_in_the_interpreter:
-        if (groups := launch.head_groups(call, fp8)) == 1:
+        if (groups := launch.head_groups(call, fp8, tiles)) == 1:
             _launch(call, fp8, tiles, budgets, out)
         else:
             for heads, part in call.head_groups(groups):
@@ -49,7 +64,7 @@ def _launch(call: Call, fp8: bool, tiles: Tiles, budgets: Budgets, out: Tensor) 
     start(
         auditing.audit_heads, call.batch * call.heads,
         out, *out.stride()[:3], audit.rows, audit.exact, budgets.words, budgets.words.stride(0), lists.tiles,
-        lists.counts, budgets.forced_share, call.heads, call.queries, math.ceil(call.queries / tiles.rows),
+        lists.counts, budgets.aim, budgets.forced_share, call.heads, call.queries, math.ceil(call.queries / tiles.rows),
         lists.first_summary, lists.tiles.shape[1], call.head_dim, audit.exact.shape[2], num_warps=8,
     )  # fmt: skip
     _attend(call, packed, lists, out, fp8, tiles, is_mending=True)
@@ -112,8 +127,8 @@ def _routed(
     start(
         routing.route_lists, blocks,
         masses, facts, signals, budgets.words, budgets.words.stride(0), lists, counts, turns, summary_biases,
-        budgets.forced_share, call.heads, call.group, call.queries, exact_tokens(call.keys, budgets.exact_ends), width,
-        tiles.keys, tiles.rows, STRIP, most_tiles, num_warps=min(8, most_tiles // 256),
+        budgets.aim * RISK_PER_ERROR, budgets.forced_share, call.heads, call.group, call.queries,
+        exact_tokens(call.keys, budgets.exact_ends), width, tiles.keys, tiles.rows, STRIP, most_tiles, num_warps=min(8, most_tiles // 256),
     )  # fmt: skip
     query_order = order if call.group == 1 else order.repeat_interleave(call.group, 0)
     return TileLists(lists, counts, query_order, count, summary_biases, turns.argsort(stable=True).int())
