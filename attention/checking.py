@@ -12,20 +12,24 @@ from .selection import reference_for
 ROWS, LAST_ROWS = 64, 8
 
 
-def sampled_rows(queries: int, phase: int) -> list[int]:
-    """The last rows, where ragged tiles and wrapped offsets show, and an even spread that moves with the phase."""
-    if queries <= ROWS:
-        return list(range(queries))
-    span, count = queries - LAST_ROWS, ROWS - LAST_ROWS
-    spread = sorted((index * span // count + phase * 37) % span for index in range(count))
-    return spread + list(range(span, queries))
+def sampled_rows(queries: int, phase: int, device: torch.device) -> Tensor:
+    """An even spread that moves with the phase, and the last rows, where ragged tiles and wrapped offsets show.
+
+    They are made on the device, since a CUDA graph would not keep a copy from the host.
+    """
+    rows = torch.arange(max(queries - ROWS, 0), queries, device=device)
+    if queries > ROWS:
+        span, count = queries - LAST_ROWS, ROWS - LAST_ROWS
+        first = phase * 37 % span * count
+        rows[:count] = torch.arange(first, first + count * span, span, device=device) // count % span
+    return rows
 
 
 class Sample:
     """Exact attention for some rows of a call."""
 
     def __init__(self, call: Call, phase: int) -> None:
-        self.rows = torch.tensor(sampled_rows(call.queries, phase), device="cpu").to(call.device, non_blocking=True)
+        self.rows = sampled_rows(call.queries, phase, call.device)
         sample = call.query_rows(self.rows)
         sample.wants_lse = call.wants_lse
         self._exact, self._exact_lse = run_candidate(reference_for(sample), sample, Request())

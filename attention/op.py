@@ -68,7 +68,7 @@ def serve(
         q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
         q.device, k.device, v.device, (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16,
         mask is None or (mask.shape, mask.dtype, mask.device),
-        q.is_cuda and (torch_private.current_gpu(), torch_private.raw_stream(q.get_device()) == 0),
+        q.is_cuda and (torch_private.current_gpu(), run.is_capturing or not torch_private.raw_stream(q.get_device())),
     )  # fmt: skip
     if (site := run.sites.get(key)) is None:
         check_tensors(q, k, v, mask, scale)

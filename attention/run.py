@@ -27,6 +27,8 @@ class Run:
         self.sites: dict[tuple[object, ...], Any] = {}
         self.backends_used: set[tuple[Backend, torch.device]] = set()
         self.exact_was_not_finite = False
+        self.moves = 0  # Of sites down their ladders.
+        self.is_capturing = False  # Its own model call is going into a CUDA graph, with the sites that it has.
         # What holds in the present model call.
         self.request = Request()
         self.exact_blocks: frozenset[int] = frozenset()

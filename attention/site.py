@@ -34,14 +34,15 @@ class Site:
         place = f"call {run.position + 1}"
         self.name = place if run.block == NO_BLOCK else f"block {run.block}, {place}"
         self.fault: str | None = None  # What the GPU found in its last call, and mended.
-        self._request, self._first_step = request, run.step
+        self._request, self._first_step, self._device = request, run.step, call.device
         self._route = selection.route_for(call, request, run.report)
         self._bound = Precision[request.precision].bound(call.q.dtype)
         # It grows with each call. Sites start apart, so that every step checks some.
         self._phase = 2 * (run.block + 1) + run.position
         lead = 0.0 if not run.in_model else CHECKING_MS if repair.may_take(call) else WAITING_MS
         self._row: repair.Row | None = None
-        self._compared_rows = 0  # In the call whose finding is still unread.
+        self.compared_rows = 0  # In the call whose finding is still unread.
+        self.expired = False  # It has been replayed for so long that its turn has come.
         self._bind(self._route.kernel(lead), 1, call, run)
 
     def serve(self, call: Call, run: Run) -> Result:
@@ -52,15 +53,26 @@ class Site:
                 return result
             except Exception as error:
                 short_of_memory = is_out_of_memory(error)
-                if is_gpu_fault(error) or self._is_last_rung(short_of_memory, call):
+                if is_gpu_fault(error) or run.is_capturing or self._is_last_rung(short_of_memory, call):
                     raise
                 fault = as_fault(error)
             self._move_down(fault, short_of_memory, call, run)  # Outside the handler, whose traceback holds tensors.
 
+    @property
+    def can_be_captured(self) -> bool:
+        """Not if Python has to wait for its check."""
+        on_any_stream = self.candidate.backend.limits_on(self._device).side_streams
+        return on_any_stream and not (self._is_checked and self._row is None)
+
+    def is_due(self, run: Run) -> bool:
+        """For a comparison, whatever its turn: until it passes, throughout its first step, and once expired."""
+        in_first_step = run.step is not None and run.step == self._first_step
+        return not self._passed or self.expired or in_first_step or not run.counts_calls
+
     def take_finding(self, findings: list[repair.Finding], run: Run) -> None:
         if (row := self._row) is None:
             return
-        finding, rows, self._compared_rows = findings[row.number], self._compared_rows, 0
+        finding, rows, self.compared_rows = findings[row.number], self.compared_rows, 0
         if finding.exact_was_not_finite:  # Its inputs are to blame.
             run.exact_was_not_finite, self._passed = True, False
             row.clear()
@@ -71,7 +83,7 @@ class Site:
 
     def _bind(self, candidate: Candidate, head_groups: int, call: Call, run: Run) -> None:
         self.candidate, self._head_groups, self.fault, self._passed = candidate, head_groups, None, False
-        self._compared_rows = 0
+        self.compared_rows = 0
         self._launch = handover.bind(candidate, call, self._request)
         if head_groups > 1:
             split = handover.run_in_head_groups
@@ -92,18 +104,16 @@ class Site:
             run.report.add_note(f"{candidate.backend.name} has one layout, {layout}, and was handed that.")
 
     def _launch_and_check(self, call: Call, run: Run) -> Result:
-        if call.q.is_cuda and selection.capturing(call.device):
+        if call.q.is_cuda and not run.is_capturing and selection.capturing(call.device):
             return self._launch(call)
         if run.unread:
             run.read_ledger()
         if self.fault:
             raise FailedCheck(self.fault)
-        # Until it passes, throughout its first step, then at intervals.
-        in_first_step = run.step is not None and run.step == self._first_step
         sample, row = None, self._row
-        if not self._passed or in_first_step or not run.counts_calls or self._phase % CHECK_INTERVAL == 0:
+        if self._phase % CHECK_INTERVAL == 0 or (not run.is_capturing and self.is_due(run)):
             with one_off():
-                sample = Sample(call, self._phase)
+                sample, self.expired = Sample(call, self._phase), False
         self._phase += 1
         call.alarm = None if row is None else row.alarm
         result = self._launch(call)
@@ -112,10 +122,12 @@ class Site:
         if sample is not None:
             with one_off():
                 row.add_error(sample.error_of(result))
-            self._compared_rows = len(sample.rows)
+            self.compared_rows = len(sample.rows)
         try:
             row.redo_if_failed(result[0], call, self._bound, scan=not self.candidate.backend.sets_alarm)
         except Exception as error:  # No fault of the backend's.
+            if run.is_capturing:
+                raise
             repair.give_up_after(error, call)
             self._row = None
             return self._checked_at_once(result, sample, call, run)
@@ -167,4 +179,5 @@ class Site:
             safer = selection.next_safer(failed, call, self._request, run.report)
         replacement = safer.backend.name + " in head groups" * (head_groups > 1)
         run.report.add_redo(failed.backend.name, fault, replacement, self.name)
+        run.moves += 1
         self._bind(safer, head_groups, call, run)

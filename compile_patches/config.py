@@ -58,16 +58,6 @@ MODES: Mapping[str, Settings] = {
         (INDUCTOR, "deterministic"): False,  # It forbids the timing that this mode is for.
     },
 }
-CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
-
-
-def mode_refusal(mode: str) -> str | None:
-    if mode in CUDA_GRAPH_MODES:
-        return (
-            f"Mode `{mode}` needs CUDA graphs, which ComfyUI's default allocator cannot record, and under which "
-            "blocks overwrite each other's outputs and attention goes unchecked. Use `max-autotune-no-cudagraphs`."
-        )
-    return None if mode in MODES else f"Unknown mode {mode!r}. Use one of: {', '.join(MODES)}."
 
 
 def missing(settings: Settings) -> list[str]:
@@ -77,7 +67,7 @@ def missing(settings: Settings) -> list[str]:
 
 def require_compiler() -> None:
     """Raises if this torch lacks a name or a setting that compiling safely needs."""
-    for name in torch_private.NAMES.keys() - {"cache_entries"}:
+    for name in torch_private.NAMES.keys() - {"cache_entries", "InductorKernel"}:
         torch_private.private(name)
     if lacking := missing(ESSENTIAL):
         raise torch_private.MovedError(lacking[0])

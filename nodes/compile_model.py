@@ -4,7 +4,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..compile_patches import warm_up
-from ..compile_patches.config import MODES, mode_refusal
+from ..compile_patches.config import MODES
 from ..compile_patches.graphs import CompileOptions
 from .host.compile_part import ACCUMULATION_CHOICES, SCOPES, SHAPES, checked_settings
 from .host.packs import kjnodes
@@ -74,10 +74,8 @@ class SagePatchCompile(io.ComfyNode):
     def validate_inputs(
         cls, scope: str | bool | None = None, shapes: str | bool | None = None, mode: str | None = None
     ) -> bool | str:
-        """Gives the reason for refusing torch's other modes. A linked input has no value yet."""
-        mode = kjnodes.compile_choices(scope, shapes, mode)["mode"]
         refusal = kjnodes.refusal("scope", scope, SCOPES) or kjnodes.refusal("shapes", shapes, SHAPES)
-        if refusal := refusal or (None if mode is None else mode_refusal(mode)):
+        if refusal := refusal or kjnodes.refusal("mode", mode, tuple(MODES)):
             return refusal
         warm_up.begin()  # Here the prompt is only being queued, and its loaders have yet to run.
         return True
@@ -92,5 +90,5 @@ class SagePatchCompile(io.ComfyNode):
         mode: str = "default",
         fullgraph: bool = False,
     ) -> io.NodeOutput:
-        options = CompileOptions(**kjnodes.compile_choices(scope, shapes, mode), fullgraph=fullgraph)
+        options = CompileOptions(**kjnodes.translated(scope=scope, shapes=shapes, mode=mode), fullgraph=fullgraph)
         return io.NodeOutput(patched(model, compile=checked_settings(options, fp16_accumulation)))

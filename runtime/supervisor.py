@@ -1,16 +1,16 @@
 """The supervisor: makes a model call with our parts, and with fewer or none when they fail it or gain nothing."""
 
-import contextlib
 import gc
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .errors import NOT_FINITE, OUT_OF_MEMORY, FailedCheck, as_fault, is_gpu_fault
 from .ledger import Ledger
+from .parts import ModelCall, Part, applied
+from .replay import Replay
 from .saved_inputs import SavedInputs
 from .tensors import not_finite, tensors_in
 from .timing import Stopwatch
@@ -18,55 +18,8 @@ from .verdict import Choice, Comparison, Record, Verdict, label
 
 # Waiting for a call's scan leaves the GPU idle for some milliseconds, which do not show beside a call of this length.
 WAITS_FROM_MS = 2000.0
-# How far the output of a sound call may be from stock's. See "The verdict" in docs/reliability.md.
-LEAST_TOLERANCE = 0.15
+LONGEST_REPLAYED_MS = 400.0  # No model's Python takes so long, so the GPU sets the pace of such a call.
 _one_verdict_at_a_time = threading.Lock()  # The threads of two like cards must reach the same.
-
-
-@dataclass
-class ModelCall:
-    forward: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    device: torch.device
-
-    def recover(self) -> None:
-        """Clears up after an attempt that ended in an error."""
-
-    def attributes(self) -> dict[str, Any]:
-        """Those of the model, in which it may keep something from one call to the next."""
-        return {}
-
-    def saved(self) -> SavedInputs:
-        return SavedInputs([*self.args, *self.kwargs.values()], attributes=self.attributes())
-
-    def shapes(self) -> list[torch.Size]:
-        return [x.shape for x in tensors_in([self.args, list(self.kwargs.values())])]
-
-
-class Part:
-    """What one node adds to one model's calls, for one run."""
-
-    name: str
-    required = False  # It stays even if it gains nothing.
-    tolerance = LEAST_TOLERANCE
-    stepped_aside: str | None = None  # Why.
-    fault: str | None = None  # Set only if that was for a fault of its own.
-
-    def applied(self, call: Any, trial: bool) -> contextlib.AbstractContextManager[object]:
-        """Turns it on for one call. A trial call is neither counted nor changes what later calls do."""
-        raise NotImplementedError
-
-    def start_over(self) -> None:
-        """Forgets the run's first call, whose output is not used."""
-
-    def was_hindered(self) -> bool:
-        """Did something that a restart may cure keep it from its full speed?"""
-        return False
-
-    def lacks(self) -> list[str]:
-        """Names what it could not use for now. A verdict against it holds until one of them works."""
-        return []
 
 
 class BeginAgain(Exception):
@@ -76,15 +29,20 @@ class BeginAgain(Exception):
 class Supervisor:
     """For one model and one run. When a call fails, the last of the parts is the first to go."""
 
-    def __init__(self, parts: Sequence[Part], others: Sequence[str] = (), timed: bool = True) -> None:
+    def __init__(
+        self, parts: Sequence[Part], others: Sequence[str] = (), timed: bool = True, replay: Replay | None = None
+    ) -> None:
         """`others` names other people's code inside the model, which runs twice only to save the render."""
         self.active, self._others, self._timed = list(parts), others, timed
+        self.replay = replay  # It serves the parts all together, or not at all.
+        self._replayed_parts: list[Part] | None = None
         self.suspects: list[Part] = []  # Taken out for a fault that may yet prove to be the model's own.
         self.verdict: Verdict | None = None
         self.not_compared: str | None = None  # Why there is no verdict.
         self.repeated_calls = 0
         self.stock_was_not_finite = False
         self._may_begin_again = self._may_scan_late = False
+        self._steps_to_replay = 0
         self._scans: Ledger | None = None
         self._provisional: tuple[Record, list[torch.Size]] | None = None  # Until a second call of that size is timed.
         self._model_at_start: SavedInputs | None = None
@@ -92,6 +50,17 @@ class Supervisor:
     @property
     def has_work(self) -> bool:
         return bool(self.active or self.suspects)
+
+    @property
+    def figures(self) -> tuple[float, float] | None:
+        """By the verdict, for the way in which this run went: a model call's milliseconds, and how far it moved."""
+        if (verdict := self.verdict) is None:
+            return None
+        if self._replayed_parts is None:
+            return verdict.ms, verdict.moved
+        if verdict.replay and self.replay and self.replay.calls:
+            return verdict.replay.ms, verdict.moved_by_all
+        return verdict.milliseconds[label(tuple(part.name for part in self._replayed_parts))], verdict.moved_by_all
 
     @property
     def has_borrowed_verdict(self) -> bool:
@@ -102,7 +71,7 @@ class Supervisor:
         with _one_verdict_at_a_time:
             if not self._timed or all(part.required for part in self.active) or record.read() is not None:
                 return
-            judge, saved = Supervisor(self.active), None
+            judge, saved = Supervisor(self.active, replay=self.replay), None
             try:
                 saved = alone.saved()
                 judge._judged(alone, record, needs_output=False)
@@ -120,9 +89,10 @@ class Supervisor:
         for part in self.active:
             part.start_over()
 
-    def first_call(self, call: ModelCall, record: Record, may_begin_again: bool, unnoticed: bool) -> Any:
+    def first_call(self, call: ModelCall, record: Record, may_begin_again: bool, unnoticed: bool, steps: int) -> Any:
         """`unnoticed` says that no other code between the sampler and the model would see sampling begin again."""
         self._may_begin_again, others = may_begin_again, self._others
+        self._steps_to_replay = steps if unnoticed and not others else 0  # Such code may change the model at any step.
         self._model_at_start = SavedInputs((), attributes=call.attributes()) if unnoticed and not others else None
         with _one_verdict_at_a_time:
             known = record.read()
@@ -154,6 +124,11 @@ class Supervisor:
         if self._may_scan_late and self._scans is not None and self._scans.read().any():
             raise BeginAgain(f"an earlier step {NOT_FINITE}")
 
+    def release(self) -> None:
+        """When its run ends."""
+        if self.replay:
+            self.replay.release()
+
     def rewind(self) -> None:
         """Before sampling begins again: the model may have kept something of a call whose scan was read late."""
         if self._model_at_start is not None:
@@ -165,7 +140,8 @@ class Supervisor:
         while self.active:
             try:
                 saved = saved or call.saved()
-                output = self._scanned(_run(call, self.active, trial=False), call.device)
+                run = self.replay.run if self.replay and self.active == self._replayed_parts else _run
+                output = self._scanned(run(call, self.active, trial=False), call.device)
                 break
             except Exception as error:
                 if is_gpu_fault(error) or isinstance(error, BeginAgain):
@@ -174,6 +150,7 @@ class Supervisor:
             # Outside the handler, since a traceback holds the tensors of the attempt.
             removed.append(self.active.pop())
             self.repeated_calls += 1
+            self.release()
             gc.collect()
             call.recover()
             if saved is not None:
@@ -245,6 +222,8 @@ class Supervisor:
             comparison = Comparison(run, tuple(parts), output, first.ms)
             too_far, moved = comparison.too_far(tolerance)
             verdict = None if too_far else comparison.verdict(required, tolerance, self._timed)
+            if verdict and self.replay and verdict.milliseconds[label(tuple(parts))] < LONGEST_REPLAYED_MS:
+                verdict.replay = self.replay.try_out(call, self.active, saved.restore)
         except Exception as error:
             if is_gpu_fault(error):
                 raise
@@ -263,8 +242,9 @@ class Supervisor:
             verdict.lacked = [name for part in dropped for name in part.lacks()]
             record.write(verdict, lasting=not any(part.was_hindered() for part in dropped))
             self._follow(verdict)
-            self._provisional = (record, call.shapes()) if comparison.is_provisional else None
-            if comparison.first_output_is_sound and verdict.kept == label(tuple(parts)):
+            is_provisional = comparison.is_provisional and not self._replayed_parts
+            self._provisional = (record, call.shapes()) if is_provisional else None
+            if comparison.first_output_is_sound and len(self.active) == len(parts):
                 after_first.restore()
                 return output
         del output, after_first
@@ -274,7 +254,11 @@ class Supervisor:
         return self._sound_output(call)[0] if needs_output else None
 
     def _follow(self, verdict: Verdict) -> None:
-        self.verdict = verdict
+        self.verdict, every = verdict, label(tuple(part.name for part in self.active))
+        is_untimed = not self._timed and self._steps_to_replay
+        if self.replay and (is_untimed or verdict.gains_by_replay(every, self._steps_to_replay)):
+            self._replayed_parts = list(self.active)
+            return
         for part in self.active:
             if not verdict.keeps(part.name):
                 part.stepped_aside = (
@@ -285,9 +269,7 @@ class Supervisor:
 
 
 def _run(call: ModelCall, parts: Sequence[Part], trial: bool) -> Any:
-    with contextlib.ExitStack() as stack:
-        for part in reversed(parts):
-            stack.enter_context(part.applied(call, trial))
+    with applied(parts, call, trial):
         return call.forward(*call.args, **call.kwargs)
 
 

@@ -14,6 +14,7 @@ NAMES = {
     "cache_entries": "torch._dynamo.eval_frame:_debug_get_cache_entry_list",
     "default_cache_dir": "torch._inductor.runtime.cache_dir_utils:default_cache_dir",
     "clear_caches": f"torch._inductor.utils:clear_{'inductor_' if torch.__version__ < '2.8' else ''}caches",
+    "InductorKernel": "torch._inductor.runtime.triton_heuristics:CachingAutotuner",
     "global_hooks": "torch.nn.modules.module:_global_forward_hooks",
     "global_pre_hooks": "torch.nn.modules.module:_global_forward_pre_hooks",
 }
@@ -43,6 +44,14 @@ def global_hooks() -> list[Any]:
 
 def hooks_of(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -12,19 +12,22 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 from . import storage, timing
 from .environment import describe_device
+from .replay import ReplayTimes
 from .tensors import distance, on_host
 
-FORMAT = 1
+FORMAT = 2
 LEAST_GAIN = 1.015  # Over the best choice with fewer parts. Calls are no surer than this.
 LONG_MS = 1000.0  # A call of stock's that is too dear to repeat once the gain is clear.
 WARM_UP_MS, WARM_UP_SHARE = 1500.0, 1 / 3  # The lesser is what stock's first long call may owe to warming up.
 SECONDS, FEWEST_ROUNDS, MOST_ROUNDS = 3.0, 4, 9  # For calls under LONG_MS.
+# A CPU's speed has swung twofold for seconds on end. While rounds differ by more than this, the race is prolonged.
+STEADY, UNSTEADY_SECONDS, UNSTEADY_ROUNDS = 1.15, 15.0, 15
 Choice = tuple[str, ...]  # The names of the parts that are on.
 STOCK: Choice = ()
 
@@ -34,8 +37,10 @@ class Verdict:
     kept: str  # The label of the best choice.
     milliseconds: dict[str, float]  # Of one model call, by the label of each choice that was timed.
     moved: float  # The relative distance of the output from stock's, with the parts that are kept.
+    moved_by_all: float  # The same with every part.
     lacked: list[str] = field(default_factory=list)  # What did not work then, for a part that is not kept.
     size: int = 0  # Of the inputs that were timed. The verdict serves similar sizes too.
+    replay: ReplayTimes | None = None  # With every part. None if the call could not be replayed.
 
     @property
     def ms(self) -> float:
@@ -47,6 +52,13 @@ class Verdict:
 
     def keeps(self, part: str) -> bool:
         return part in self.kept.split("+")
+
+    def gains_by_replay(self, every: str, steps: int) -> bool:
+        """Over a whole run, whose first call stays in Python and whose second is captured. `every` labels all parts."""
+        if self.replay is None or steps < 2 or every not in self.milliseconds:
+            return False
+        replayed = self.milliseconds[every] + self.replay.capture_ms + (steps - 1) * self.replay.ms
+        return replayed * LEAST_GAIN < steps * self.ms
 
     def best_ms_with(self, part: str) -> float:
         return min(ms for choice, ms in self.milliseconds.items() if part in choice.split("+"))
@@ -97,7 +109,8 @@ class Comparison:
         best, *others = sorted(eligible or [parts], key=len)
         for choice in others:
             best = choice if self._gains(choice, best) else best
-        return Verdict(label(best), {label(choice): ms for choice, ms in self._ms.items()}, self._moved[best])
+        milliseconds = {label(choice): ms for choice, ms in self._ms.items()}
+        return Verdict(label(best), milliseconds, self._moved[best], self._moved[parts])
 
     def _gains(self, choice: Choice, over: Choice) -> bool:
         return self._ms[choice] * LEAST_GAIN < self._ms[over]
@@ -109,7 +122,7 @@ class Comparison:
 
     def _race(self, choices: Sequence[Choice]) -> None:
         """In turns, since a CPU's speed drifts. The longer a call, the less its warming up matters."""
-        deadline, rounds = time.perf_counter() + SECONDS, []
+        started, rounds = time.perf_counter(), []
         for finished in itertools.count(1):
             for choice in choices if finished % 2 else reversed(choices):
                 if choice or finished > 1:  # Stock has run once already.
@@ -119,7 +132,9 @@ class Comparison:
             rounds.append({choice: self._latest[choice] for choice in choices})
             slowest = max(self._ms.values())
             fewest = 1 if slowest > 10 * LONG_MS else 2 if slowest > LONG_MS else FEWEST_ROUNDS
-            if finished >= MOST_ROUNDS or (finished >= fewest and time.perf_counter() > deadline):
+            is_steady = finished < FEWEST_ROUNDS or _is_steady(rounds)
+            most, seconds = (MOST_ROUNDS, SECONDS) if is_steady else (UNSTEADY_ROUNDS, UNSTEADY_SECONDS)
+            if finished >= most or (finished >= fewest and time.perf_counter() > started + seconds):
                 break
         if finished >= FEWEST_ROUNDS:
             self._ms |= _without_drift(rounds)
@@ -133,6 +148,12 @@ class Comparison:
         else:
             self._reference = on_host(output)
         return self._moved[choice]
+
+
+def _is_steady(rounds: Sequence[dict[Choice, float]]) -> bool:
+    """Each choice is forgiven its slowest call, such as its first."""
+    times = (sorted(each[choice] for each in rounds) for choice in rounds[0])
+    return all(each[-2] <= each[0] * STEADY for each in times)
 
 
 def _without_drift(rounds: Sequence[dict[Choice, float]]) -> dict[Choice, float]:
@@ -163,7 +184,7 @@ class Record:
         return _in_memory.get(self._path)
 
     def may_keep(self, part: str) -> bool:
-        return not isinstance(known := self.read(), Verdict) or known.keeps(part)
+        return not isinstance(known := self.read(), Verdict) or known.keeps(part) or known.replay is not None
 
     def write(self, verdict: Verdict | str, lasting: bool) -> None:
         _in_memory[self._path] = verdict
@@ -174,15 +195,21 @@ class Record:
 
     def _from_disk(self) -> Verdict | None:
         entry = storage.read_json(self._path)
-        kept, times, moved, lacked = map(entry.get, ("kept", "milliseconds", "moved", "lacked"))
+        kept, times, lacked, replay = map(entry.get, ("kept", "milliseconds", "lacked", "replay"))
+        moved = [entry.get("moved"), entry.get("moved_by_all")]
         if entry.get("key") != self._key or not (isinstance(kept, str) and isinstance(times, dict)):
             return None
         sound = {kept, label(STOCK)} <= set(times) and all(isinstance(ms, float) and ms > 0 for ms in times.values())
-        if not sound or not isinstance(moved, float) or self._pace.was_busy(entry.get("pace")):
+        if not sound or not _are_two_floats(moved) or self._pace.was_busy(entry.get("pace")):
             return None
         if not isinstance(lacked, list) or any(self._works(str(name)) for name in lacked):
             return None
-        return Verdict(kept, times, moved, lacked, entry.get("size", 0))
+        replay = ReplayTimes(*replay) if _are_two_floats(replay) else None
+        return Verdict(kept, times, entry["moved"], entry["moved_by_all"], lacked, entry.get("size", 0), replay)
+
+
+def _are_two_floats(value: Any) -> TypeGuard[list[float]]:
+    return isinstance(value, list) and list(map(type, value)) == [float, float]
 
 
 def forget() -> None:

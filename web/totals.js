@@ -26,6 +26,7 @@ export function added(total, report) {
     seconds: sum("seconds"),
     compiled_calls: sum("compiled_calls"),
     eager_calls: sum("eager_calls"),
+    replayed_calls: sum("replayed_calls"),
     reasons: distinct("reasons", report.reasons),
     fallbacks: { ...total.fallbacks, ...report.fallbacks },
   };

@@ -121,5 +121,6 @@ function compile(total) {
   return [
     ["plain", `Compiled: ${total.compiled_calls.toLocaleString("en")} of ${counted(calls, "block call")}`],
     ["plain", graphs],
+    ...(total.replayed_calls ? [["plain", `Replayed from a CUDA graph: ${counted(total.replayed_calls, "model call")}`]] : []),
   ];
 }

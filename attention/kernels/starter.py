@@ -22,11 +22,14 @@ def start(kernel: Any, programs: int, *arguments: Any, **options: int | None) ->
             _compiled.clear()
         # Triton 3.10 no longer fuses a multiply and an add unless asked. The interpreter returns None.
         _compiled[key] = kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
-    elif KNOWN_LAUNCHER:  # Without the three arguments that serve Triton's own profiler.
+        return
+    # Given a tensor, the launcher asks the driver about its memory, which takes time and fails in a CUDA graph.
+    plain = [x.data_ptr() if isinstance(x, Tensor) else x for x in arguments]
+    if KNOWN_LAUNCHER:  # Without the three arguments that serve Triton's own profiler.
         stream = raw_stream(current_gpu())
-        compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
+        compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *plain)
     else:
-        compiled[programs, 1, 1](*arguments)
+        compiled[programs, 1, 1](*plain)
 
 
 def _fingerprints(arguments: tuple[Any, ...]) -> list[object]:

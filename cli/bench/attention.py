@@ -109,7 +109,7 @@ def _time_case(call: Call) -> dict[str, Any]:
 
 def _assess(kernels: dict[str, Callable[[], Any]], call: Call) -> Figures:
     """Each kernel's error on sampled rows against float64, and its peak memory in sizes of Q."""
-    rows = torch.tensor(sampled_rows(call.queries, 0), device=call.device)
+    rows = sampled_rows(call.queries, 0, call.device)
     exact, _ = reference_attention(call.q[:, rows], call.k, call.v, call.mask)
     figures: Figures = {}
     for name, kernel in kernels.items():

@@ -21,8 +21,8 @@ def trial_attention_node(kind: str) -> Node:
     return "SagePatchTrialAttention", {"kind": kind}
 
 
-def keep_node() -> Node:
-    return "SagePatchKeepParts", {}
+def keep_node(replayed: bool = False) -> Node:
+    return "SagePatchKeepParts", {"replayed": replayed}
 
 
 def paged_weights_node(gigabytes: float) -> Node:

@@ -100,11 +100,12 @@ class KeepParts(io.ComfyNode):
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema("SagePatchKeepParts", inputs=[io.Model.Input("model")], outputs=[io.Model.Output()])
+        inputs = [io.Model.Input("model"), io.Boolean.Input("replayed")]
+        return io.Schema("SagePatchKeepParts", inputs=inputs, outputs=[io.Model.Output()])
 
     @classmethod
-    def execute(cls, model: ModelPatcher) -> io.NodeOutput:
-        return io.NodeOutput(patched(model, timed=False))
+    def execute(cls, model: ModelPatcher, replayed: bool) -> io.NodeOutput:
+        return io.NodeOutput(patched(model, timed=False, replayed=replayed))
 
 
 def _pagers(guider: Any) -> Iterable[Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,15 @@ import torch
 from comfy.model_patcher import ModelPatcher
 
 from ...attention import plan, selection
+from ...attention.captured import capturing
 from ...attention.precision import Precision
 from ...attention.request import Request
 from ...attention.run import Run
 from ...compile_patches.blocks import find_blocks
+from ...runtime.current import current
 from ...runtime.errors import BadInputError
 from ...runtime.forwards import wrapped_forwards
-from ...runtime.supervisor import LEAST_TOLERANCE, Part
+from ...runtime.parts import LEAST_TOLERANCE, Captured, Part
 from .block_numbers import numbering, parse_blocks
 from .chosen_attention import BACKEND_NODE, checkpoints_kernels, choosers, stock_may_be_inexact, taken_over
 from .default_attention import DefaultAttention
@@ -100,6 +102,14 @@ class AttentionPart(Part):
         self.chosen_by |= dict.fromkeys(choosers(self._network, call.options))  # Some come only at later steps.
         with self._default.replaced(call.options), wrapped_forwards(self._numbering), run.model_call():
             yield
+
+    def graph_key(self) -> Hashable:
+        run = current.attention
+        run.read_ledger()
+        return run.request, run.exact_keys, run.moves, any(site.fault for site in run.sites.values())
+
+    def capturing(self) -> contextlib.AbstractContextManager[Captured]:
+        return capturing(current.attention)
 
     def start_over(self) -> None:
         earlier, self.run = self.run, Run(self._settings.checks, in_model=True)

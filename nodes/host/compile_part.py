@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -15,13 +16,14 @@ from ...attention.backends.base import nvidia_generation
 from ...attention.request import check_choice
 from ...compile_patches import config, warm_up
 from ...compile_patches.cache import cache_in
-from ...compile_patches.compiler import Arguments, CompiledModel, Host
+from ...compile_patches.compiler import Arguments, CompiledModel, CompileReport, Host
+from ...compile_patches.fp16_guard import accumulation_is_on
 from ...compile_patches.graphs import CompileOptions
 from ...compile_patches.opaque_layers import NORMS
-from ...runtime.errors import OUT_OF_MEMORY, BadInputError
+from ...runtime.errors import OUT_OF_MEMORY
 from ...runtime.forwards import Forward
+from ...runtime.parts import Captured, Part
 from ...runtime.storage import cache_folder
-from ...runtime.supervisor import Part
 from .chosen_attention import is_overridden
 from .editor import notices
 from .model_call import HostCall, optional_module
@@ -49,9 +51,19 @@ def checked_settings(options: CompileOptions, fp16_accumulation: str) -> Compile
     check_choice("fp16_accumulation", fp16_accumulation, ACCUMULATION_CHOICES)
     check_choice("scope", options.scope, SCOPES)
     check_choice("shapes", options.shapes, SHAPES)
-    if refusal := config.mode_refusal(options.mode):
-        raise BadInputError(refusal)
+    check_choice("mode", options.mode, tuple(config.MODES))
     return CompileSettings(options, fp16_accumulation)
+
+
+@dataclass
+class CapturedBlocks(Captured):
+    report: CompileReport
+    compiled_calls: int = 0
+    eager_calls: int = 0
+
+    def replayed(self) -> None:
+        self.report.compiled_calls += self.compiled_calls
+        self.report.eager_calls += self.eager_calls
 
 
 class CompilePart(Part, Host):
@@ -115,6 +127,20 @@ class CompilePart(Part, Host):
             yield
         if trial:
             self.report.compiled_calls, self.report.eager_calls = counts
+
+    def graph_key(self) -> Hashable:
+        return len(self.report.fallbacks), accumulation_is_on()
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[Captured]:
+        report, captured = self.report, CapturedBlocks(self.report)
+        counts = report.compiled_calls, report.eager_calls
+        try:
+            yield captured
+        finally:
+            captured.compiled_calls = report.compiled_calls - counts[0]
+            captured.eager_calls = report.eager_calls - counts[1]
+            report.compiled_calls, report.eager_calls = counts
 
     def start_over(self) -> None:
         self.report.compiled_calls = self.report.eager_calls = 0

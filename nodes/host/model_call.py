@@ -15,8 +15,8 @@ import comfy.model_management
 import torch
 from comfy.model_base import BaseModel
 
+from ...runtime.parts import ModelCall
 from ...runtime.storage import digest
-from ...runtime.supervisor import ModelCall
 from ...runtime.tensors import tensors_in
 from .allocation_recorder import abandon_recording
 from .editor import notices

@@ -10,6 +10,7 @@ from comfy.model_base import BaseModel
 
 from ...attention.report import Report
 from ...compile_patches.compiler import CompileReport
+from ...runtime.replay import Replay
 from ...runtime.supervisor import Supervisor
 from .attention_part import AttentionPart
 from .compile_part import TRAINING, CompilePart
@@ -52,6 +53,8 @@ def publish(kinds: Sequence[str], models: Sequence[Supervised], training: bool, 
         is_idle = not (aside or error)  # Then a lack of calls needs explaining.
         text, data, troubled = (_attention if kind == "attention" else _compile)(parts, is_idle, training)
         data |= {"verdict": verdict, "stepped_aside": aside, "repeated_model_calls": repeated}
+        if kind == "compile":
+            text, data = _with_replay(text, data, [each.supervisor.replay for each in models])
         data["notes"] = [*data.get("notes", ()), *warnings]
         lines = [text, *warnings, *([f"{TITLES[kind]} stepped aside: {aside}."] if aside else [])]
         notices.publish(kind, "\n  ".join(lines), data, troubled or bool(warnings) or any(part.fault for part in parts))
@@ -70,10 +73,10 @@ def _verdict(supervised: Supervised) -> dict[str, Any]:
     supervisor, attention = supervised.supervisor, supervised.attention
     if attention and attention.chosen_by and not (attention.stepped_aside or attention.run.report.calls):
         return {"not_compared": f"{next(iter(attention.chosen_by))} took every attention call"}  # It is only borrowed.
-    if (verdict := supervisor.verdict) is None:
+    if (verdict := supervisor.verdict) is None or (figures := supervisor.figures) is None:
         return {"not_compared": supervisor.not_compared or "it could not be set up"}
-    speed_up = verdict.stock_ms / verdict.ms
-    times = {"ms": verdict.ms, "stock_ms": verdict.stock_ms, "calls_in_a_step": supervised.calls_in_a_step}
+    ms, moved = figures
+    times = {"ms": ms, "stock_ms": verdict.stock_ms, "calls_in_a_step": supervised.calls_in_a_step}
     limits = {
         "until a node failed": any(part.fault for part in supervised.parts),
         "in the steps from start_percent to end_percent": attention and attention.is_for_some_steps,
@@ -81,7 +84,7 @@ def _verdict(supervised: Supervised) -> dict[str, Any]:
         "as measured at a similar size": verdict.size != supervised.size,
         "as measured without the other node": supervisor.has_borrowed_verdict,
     }
-    return {**times, "speed_up": speed_up, "moved": verdict.moved, "limits": [each for each in limits if limits[each]]}
+    return {**times, "speed_up": verdict.stock_ms / ms, "moved": moved, "limits": [*filter(limits.get, limits)]}
 
 
 def _in_one_line(verdict: dict[str, Any]) -> str:
@@ -131,6 +134,16 @@ def _compile(parts: Sequence[CompilePart], is_idle: bool, training: bool) -> tup
     if report.graphs:
         text += f" {report.graphs} new graphs in {report.seconds:.1f} s ({', '.join(dict.fromkeys(report.reasons))})."
     return text, dataclasses.asdict(report), False
+
+
+def _with_replay(text: str, data: dict[str, Any], replays: Sequence[Replay | None]) -> tuple[str, dict[str, Any]]:
+    calls = sum(replay.calls for replay in replays if replay)
+    refusal = next((f"the model {replay.refusal}" for replay in replays if replay and replay.refusal), None)
+    if calls:
+        text += f" {calls} model calls were replayed from a CUDA graph."
+    if refusal:
+        text += f" Replay is off, as {refusal}. The picture is the same; no action is needed."
+    return text, {**data, "replayed_calls": calls, "not_replayed": refusal}
 
 
 def _dtype_failure(model: BaseModel) -> str:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ...attention.selection import retry_unfinished_plans
 from ...runtime.forwards import put_back, wrapped_forwards
+from ...runtime.replay import Replay
 from ...runtime.saved_inputs import SavedInputs
 from ...runtime.supervisor import BeginAgain, Supervisor
 from ...runtime.verdict import Record
@@ -26,6 +28,7 @@ from .editor import notices
 from .model_call import KEY, HostCall, Options, add_innermost, options_in
 from .others import Others, has_wrappers, only_comfyui_samples, others_inside, without_others
 from .pinned_conditioning import host_pins_memory, pinned
+from .replayed_model import ReplayedModel, can_capture
 from .reports import TITLES, Supervised, publish
 
 OWN_SCOPE = "sagepatch_scope"  # An attribute of a guider's second model, during a run.
@@ -39,6 +42,7 @@ class Patches:
     compile: CompileSettings | None = None
     guard: str | None = None
     timed: bool = True  # Off only to measure and test on models too small to gain: no part then steps aside for speed.
+    replayed: bool = True  # Off only to measure and test without CUDA graphs.
     nodes: dict[str, str | None] = field(default_factory=dict)  # Which node shows each report.
 
     def __call__(self, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
@@ -120,9 +124,11 @@ class Scope:
         self.models: dict[BaseModel, Supervised] = {}
         self.until_run_ends = contextlib.ExitStack()
         self.is_training = self.shares_its_steps = False
+        self._thread = threading.get_ident()
         self._steps, self._calls = 0, collections.Counter[BaseModel]()
 
     def report(self, error: BaseException | None) -> None:
+        self._release()
         with notices.speaking_for(self._patches.nodes):
             kinds = [kind for kind in ("attention", "compile") if getattr(self._patches, kind)]
             if self._steps and len(self.models) == 1 and not self.shares_its_steps:
@@ -150,6 +156,7 @@ class Scope:
             notices.log.info("SagePatch: %s, so sampling begins again.", str(reason))
         finally:
             self._may_begin_again = False
+            self._release()
         for supervised in self.models.values():
             supervised.supervisor.rewind()
         # A model whose parts are suspected stays without them. The others start afresh, and wait for each scan.
@@ -157,6 +164,11 @@ class Scope:
         saved.restore()
         self._calls.clear()
         return executor(*args, **kwargs)
+
+    def _release(self) -> None:
+        with contextlib.suppress(RuntimeError):  # A GPU that has crashed.
+            for supervised in self.models.values():
+                supervised.supervisor.release()
 
     def around_model(self, executor: WrapperExecutor, *args: Any, **conditions: Any) -> Tensor:
         model, supervised = executor.class_obj, self.models.get(executor.class_obj)
@@ -231,13 +243,17 @@ class Scope:
         if record is None or not supervised.parts:
             supervised.attention = supervised.compile = None
             return supervised.supervisor.call(call)
-        supervised.supervisor = Supervisor(supervised.parts, others.names, patches.timed)
+        # With a thread for each card, one card's capture would make the others' waits raise.
+        replays = supervised.compile and patches.replayed and threading.get_ident() == self._thread
+        replay = Replay(ReplayedModel(call.model, call.device)) if replays and can_capture(call.device) else None
+        supervisor = supervised.supervisor = Supervisor(supervised.parts, others.names, patches.timed, replay)
         if others.can_be_left_out:
-            supervised.supervisor.judge_alone(without_others(call), record)
-        return supervised.supervisor.first_call(call, record, self._may_begin_again, self._only_comfyui_samples)
+            supervisor.judge_alone(without_others(call), record)
+        return supervisor.first_call(call, record, self._may_begin_again, self._only_comfyui_samples, self._steps)
 
     def _record(self, call: HostCall, supervised: Supervised) -> Record:
-        subject = call.subject(), [part.subject(call.device) for part in supervised.parts], self._patches.timed
+        measuring = self._patches.timed, self._patches.replayed and can_capture(call.device)
+        subject = call.subject(), [part.subject(call.device) for part in supervised.parts], measuring
         works = supervised.attention.works if supervised.attention else lambda _: False
         supervised.size = call.latent_size()
         return Record(call.device, subject, works, supervised.size)

@@ -102,7 +102,7 @@ def test_a_right_causal_result_passes_its_check(plant, only_native):
 
 
 def test_later_checks_look_at_other_rows_and_always_at_the_last():
-    first, later = (set(checking.sampled_rows(4608, turn)) for turn in (0, 19))
+    first, later = (set(checking.sampled_rows(4608, turn, "cpu").tolist()) for turn in (0, 19))
     assert first & later == set(range(4600, 4608))
 
 

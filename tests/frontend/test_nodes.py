@@ -196,7 +196,7 @@ def test_kjnodes_compile_choices_become_ours(server, kind, theirs, expected):
         (attention_node(backend="sage9"), "Unknown backend 'sage9'"),
         (compile_node(scope="layers"), "Unknown scope 'layers'"),
         (compile_node(shapes="any"), "Unknown shapes 'any'"),
-        (compile_node(scope="blocks", mode="reduce-overhead"), "needs CUDA graphs"),
+        (compile_node(scope="blocks", mode="fastest"), "Unknown mode 'fastest'"),
     ],
 )
 def test_other_unlisted_values_are_refused_before_the_run(server, patch, refusal):

@@ -241,7 +241,7 @@ def test_a_valid_prompt_starts_the_warm_up_and_the_sampler_waits_for_it(wan, gra
     events = []
     monkeypatch.setattr(warm_up, "begin", lambda: events.append("begin"))
     monkeypatch.setattr(warm_up, "wait", lambda: events.append(f"wait with {len(graphs)} graphs"))
-    assert "CUDA graphs" in SagePatchCompile.validate_inputs(mode="reduce-overhead") and not events
+    assert "Unknown mode" in SagePatchCompile.validate_inputs(mode="fastest") and not events
     assert SagePatchCompile.validate_inputs(mode="default") is True
     assert ran_compiled(wan.sample(compiled(wan.model))) and events == ["begin", "wait with 0 graphs"]
 

@@ -9,7 +9,6 @@ import comfy.model_management
 import pytest
 import torch
 
-from sagepatch.attention import BadInputError
 from sagepatch.compile_patches import compiler, config
 from sagepatch.nodes.compile_model import SagePatchCompile
 from support.host import Fixture, compiled, ran_compiled, with_override
@@ -126,11 +125,10 @@ def test_every_mode_keeps_the_safe_options(wan, graphs, mode):
     assert seen == [(True, mode != "default")] and not inductor.emulate_precision_casts and not inductor.max_autotune
 
 
-@pytest.mark.parametrize("mode", config.CUDA_GRAPH_MODES)
-def test_modes_with_cuda_graphs_are_refused_with_the_reason(wan, mode):
-    assert "allocator" in SagePatchCompile.validate_inputs(mode=mode)
-    with pytest.raises(BadInputError, match="needs CUDA graphs"):
-        compiled(wan.model, mode=mode)
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_torchs_modes_with_cuda_graphs_carry_over(wan, graphs, mode):
+    assert SagePatchCompile.validate_inputs(mode=mode) is True
+    assert ran_compiled(wan.sample(compiled(wan.model, mode=mode)))
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.EACCES])

@@ -18,7 +18,7 @@ from comfy.weight_adapter.lora import LoRAAdapter
 
 from sagepatch.nodes.host import scope
 from sagepatch.nodes.host.others import Others
-from sagepatch.runtime.supervisor import Part
+from sagepatch.runtime.parts import Part
 from support.host import Fixture, compiled, patched, ran_compiled, with_override
 from support.planted import failing_once
 

@@ -18,7 +18,7 @@ from sagepatch.nodes.attention_patch import SagePatchAttention
 from sagepatch.nodes.compile_model import SagePatchCompile
 from sagepatch.runtime import timing, verdict
 from sagepatch.runtime.current import current
-from sagepatch.runtime.supervisor import LEAST_TOLERANCE
+from sagepatch.runtime.parts import LEAST_TOLERANCE
 from support import planted as faults
 from support.host import Fixture, listening, patched, ran_compiled, with_override
 from support.planted import Planted
@@ -105,6 +105,12 @@ def test_only_what_gains_stays_with_the_same_bits_in_every_run(wan, costs, atten
     assert third.log.count(f"a model call takes {ms:.0f} ms, and 100 ms with stock ComfyUI: {100 / ms:.2f}x") == 1
 
 
+def test_a_cpu_that_is_slow_for_a_while_prolongs_the_race(wan, costs):
+    costs.stock, costs.attention, costs.at_first = 400, -40, [0, 0, 300, 300, 0, 300, 300, 0, 0, 300, 0]
+    sampled = wan.sample(with_nodes(wan.model, "attention"), **SIZES)
+    assert at_work(sampled) == "attention" and sampled.attention["verdict"]["speed_up"] == pytest.approx(400 / 360)
+
+
 def test_a_layer_that_fails_in_the_verdicts_run_changes_no_bit(wan, costs, small):
     half, costs.off = small("wan", torch.float16), 1.07
     first, second = (half.sample(with_nodes(half.model, backend="planted"), **SIZES) for _ in range(2))
@@ -151,8 +157,9 @@ def test_a_graph_that_passes_its_check_and_is_wrong_in_the_model(wan, costs):
 
 def test_a_kernel_that_is_wrong_in_the_rows_that_are_not_sampled(wan, costs):
     def elsewhere(out, call, number):
-        sampled = sampled_rows(call.queries, 2 * (current.attention.block + 1) + current.attention.position - 1)
-        return (out * -3).index_copy_(1, torch.tensor(sampled, device=out.device), out[:, sampled])
+        phase = 2 * (current.attention.block + 1) + current.attention.position - 1
+        sampled = sampled_rows(call.queries, phase, out.device)
+        return (out * -3).index_copy_(1, sampled, out[:, sampled])
 
     costs.kernel.fault, sizes = elsewhere, {**SIZES, "steps": 1}
     sampled = wan.sample(with_nodes(wan.model, "attention", "planted"), **sizes)

@@ -53,8 +53,8 @@ def test_a_backend_that_cannot_run_fails_at_its_node_and_the_model_lives_on(serv
     before = server.run(from_file("small-wan"))
     with pytest.raises(CommandError, match=r"SagePatchAttention failed: Backend `sage3` cannot run here: .* `auto`"):
         server.run(from_file("small-wan", [attention_node(backend="sage3", precision="fast")]))
-    with pytest.raises(CommandError, match="needs CUDA graphs"):
-        server.run(from_file("small-wan", [compile_node(mode="reduce-overhead")]))
+    with pytest.raises(CommandError, match="Unknown mode"):
+        server.run(from_file("small-wan", [compile_node(mode="fastest")]))
     assert torch.equal(server.run(from_file("small-wan")).latent, before.latent)
 
 

@@ -98,9 +98,9 @@ def offered_nodes():
         return pool.submit(asyncio.run, SagePatchExtension().get_node_list()).result()
 
 
-def kept(model):
+def kept(model, replayed=False):
     """Small models gain nothing, so our nodes would step aside."""
-    return KeepParts.execute(model)[0]
+    return KeepParts.execute(model, replayed)[0]
 
 
 def patched(model, backend="triton_int8", **inputs):

@@ -21,6 +21,7 @@ ALIASES: dict[str, dict[str, dict[str, str]]] = {
     },
     "scope": {"true": {"scope": "blocks"}, "false": {"scope": "model"}},
     "shapes": {"true": {"shapes": "dynamic"}, "false": {"shapes": "static"}},
+    # Compile Model replays steps from CUDA graphs in every mode.
     "mode": {"reduce-overhead": {"mode": "default"}, "max-autotune": {"mode": "max-autotune-no-cudagraphs"}},
 }
 _FIRST_WIDGETS = ("backend", "fullgraph", "mode")
@@ -83,12 +84,6 @@ def translated(**inputs: Any) -> dict[str, Any]:
     for name, value in inputs.items():
         meant |= _meaning(name, value)
     return meant
-
-
-def compile_choices(scope: str | bool | None, shapes: str | bool | None, mode: str | None) -> dict[str, Any]:
-    """A replaced node, known by a boolean choice, runs without CUDA graphs. Others who ask for them are refused."""
-    choices = translated(scope=scope, shapes=shapes, mode=mode)
-    return choices if bool in (type(scope), type(shapes)) else {**choices, "mode": mode}
 
 
 def refusal(name: str, value: object, listed: tuple[str, ...]) -> str | None:
