@@ -29,7 +29,10 @@ class Run:
         self.exact_was_not_finite = False
         self.moves = 0  # Of sites down their ladders.
         self.is_capturing = False  # Its own model call is going into a CUDA graph, with the sites that it has.
+        self.forced_share = 0.0  # Only to measure speed: see Budgets.
         # What holds in the present model call.
+        self.tries_sparse = False  # May `auto`? It takes a run that lasts, and that knows where the picture's tokens are.
+        self.picture_tokens: tuple[int, ...] | None = None  # How many of a call's tokens they can be. None: all.
         self.request = Request()
         self.exact_blocks: frozenset[int] = frozenset()
         self.exact_keys: frozenset[int] = frozenset()  # Calls with one of these key counts stay exact.
@@ -74,6 +77,7 @@ class Run:
         self._send_ledger()
         self.read_ledger()
         for site in self.sites.values():
+            site.read_sparse_findings(self)
             if site.fault:
                 self.report.add_redo(site.candidate.backend.name, site.fault, "exact attention", site.name)
 
@@ -93,5 +97,7 @@ class Run:
 def recording(checks: bool = True) -> Iterator[Report]:
     """Collects a report of the `attend` calls inside."""
     run = Run(checks)
+    run.tries_sparse = True
     with with_current(attention=run):
         yield run.report
+    run.finish()

@@ -7,18 +7,21 @@ to a better grade, to torch's own kernels, and last to a slow form that holds a 
 import functools
 import math
 import time
+from collections.abc import Callable
 
 from ..runtime.current import NO_BLOCK, one_off
 from ..runtime.errors import NOT_FINITE, FailedCheck, as_fault, is_gpu_fault, is_out_of_memory
 from ..runtime.tensors import not_finite
 from . import handover, repair, selection
-from .backends import NATIVE
+from .backends import NATIVE, SPARSE
 from .backends.base import Candidate
 from .call import Call, Result
 from .checking import Sample
 from .precision import Precision
+from .report import Served
 from .request import Request
 from .run import Run
+from .sparsity import thinning
 
 # A site is checked twice in 20 steps. Odd, to reach both halves of classifier-free guidance if they run apart.
 CHECK_INTERVAL = 19
@@ -27,6 +30,7 @@ CHECK_INTERVAL = 19
 CHECKING_MS, WAITING_MS = 0.15, 1.0
 # Without a fused kernel SDPA holds every score in memory. This holds a few rows of one head.
 IN_CHUNKS = Candidate(NATIVE, "math")
+Rung = tuple[Candidate, Callable[[Call], Result], Served]
 
 
 class Site:
@@ -43,7 +47,8 @@ class Site:
         self._row: repair.Row | None = None
         self.compared_rows = 0  # In the call whose finding is still unread.
         self.expired = False  # It has been replayed for so long that its turn has come.
-        self._bind(self._route.kernel(lead), 1, call, run)
+        self._thinning: thinning.Thinning | None = None
+        self._bind_first(self._route.kernel(lead), call, run)
 
     def serve(self, call: Call, run: Run) -> Result:
         while True:
@@ -60,9 +65,9 @@ class Site:
 
     @property
     def can_be_captured(self) -> bool:
-        """Not if Python has to wait for its check."""
+        """Not if Python has to wait for its check, or to read what sparse attention found."""
         on_any_stream = self.candidate.backend.limits_on(self._device).side_streams
-        return on_any_stream and not (self._is_checked and self._row is None)
+        return on_any_stream and self._thinning is None and not (self._is_checked and self._row is None)
 
     def is_due(self, run: Run) -> bool:
         """For a comparison, whatever its turn: until it passes, throughout its first step, and once expired."""
@@ -80,6 +85,43 @@ class Site:
             self.fault = NOT_FINITE
         elif rows:
             self.fault = self._judge(finding.error, rows, run)
+
+    def read_sparse_findings(self, run: Run) -> None:
+        if self._thinning is not None:
+            self._thinning.read_findings(run.report)
+
+    def _bind_first(self, planned: Candidate, call: Call, run: Run) -> None:
+        """A site that may be sparse keeps the planned kernel beside it, for the calls in which that does not pay."""
+        request = self._request
+        if planned.backend is SPARSE:
+            self._thinning = thinning.Thinning(planned, call)
+        elif request.backend == "auto" and request.precision == "fast" and run.tries_sparse:
+            ends = thinning.exact_ends(call.keys, run.picture_tokens)
+            self._thinning = thinning.worth_trying(call, request, planned, self._route.milliseconds, ends, run.report)
+        self._bind(planned, 1, call, run)
+        if self._thinning is not None:
+            otherwise = self.candidate, self._launch, self._served
+            self._bind(self._thinning.candidate, 1, call, run)
+            rungs = otherwise, (self.candidate, self._launch, self._served)
+            self._launch = functools.partial(self._launch_sparse_or_dense, self._thinning, rungs, run)
+
+    def _launch_sparse_or_dense(
+        self, sparse: thinning.Thinning, rungs: tuple[Rung, Rung], run: Run, call: Call
+    ) -> Result:
+        is_live = not selection.capturing(call.device)
+        if is_live:
+            sparse.read_findings(run.report)
+        is_sparse = sparse.takes_turn()
+        self.candidate, launch, self._served = rungs[is_sparse]
+        if not is_sparse:
+            return launch(call)
+        call.budgets = sparse.budgets(thinning.exact_ends(call.keys, run.picture_tokens), run.forced_share)
+        result = launch(call)
+        if is_live:
+            sparse.send_findings(call)
+            if run.checks and not run.in_model:  # Python waits for the check there anyway.
+                sparse.read_findings(run.report)
+        return result
 
     def _bind(self, candidate: Candidate, head_groups: int, call: Call, run: Run) -> None:
         self.candidate, self._head_groups, self.fault, self._passed = candidate, head_groups, None, False
@@ -168,7 +210,11 @@ class Site:
     def _move_down(self, fault: str, short_of_memory: bool, call: Call, run: Run) -> None:
         """For the rest of the run."""
         failed, head_groups = self.candidate, 1
-        if short_of_memory and self._head_groups < call.kv_heads:
+        self.read_sparse_findings(run)
+        self._thinning = None
+        if failed.backend is SPARSE:
+            safer = selection.next_safer(failed, call, self._request, run.report)
+        elif short_of_memory and self._head_groups < call.kv_heads:
             safer, head_groups = failed, 4 * self._head_groups
         elif failed.backend is NATIVE:
             general = selection.last_resort(call)

@@ -12,15 +12,18 @@ from ...runtime.environment import describe_device
 from ..demo import painting
 from ..errors import CommandError
 from ..harness.workflows import paged_weights_node
-from . import attention, plot, quality, starts, steps, templates
+from . import attention, plot, quality, sparse, starts, steps, templates
 from .activations import dinov2_activations
 from .rows import Rows, chosen_rows
 from .servers import VRAM
 
 DEFAULT_PICTURE = Path("bench.png")
 DEFAULT_STEPS = 7
-TABLES = ("attention", "steps", "both", "workflows", "starts", "quality")
-TABLES_HELP = "both: attention and steps; workflows: what people run; starts: a first prompt; quality: PSNR of pictures"
+TABLES = ("attention", "steps", "both", "workflows", "starts", "quality", "sparse")
+TABLES_HELP = (
+    "both: attention and steps; workflows: what people run; starts: a first prompt; quality: PSNR of pictures; "
+    "sparse: error against time on facebook/dinov2-small, which it downloads once"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--cold", action="store_true", help="starts: each row with empty caches of its own, then restarted")
     option("--quick", action="store_true", help="workflows: stock against both nodes, --depth 0.25, --steps 8")
     option("--depth", type=float, metavar="SHARE", help="workflows: cut video models' blocks and memory to this share")
+    option("--picture", type=Path, metavar="FILE", help="sparse: what the model sees (default: ComfyUI's example)")
     option("--seeds", type=int, default=16, help="quality: pictures in each row (default: 16)")
 
 
@@ -68,6 +72,8 @@ def run(options: argparse.Namespace) -> int:
             raise CommandError(f"The folder of {file} does not exist. Create it first.")
     if picture:
         plot.check_ready(picture)
+    if options.table == "sparse":
+        return _run_sparse(options, picture)
     if options.from_json:
         chart = _saved(options.from_json, options.table)
     else:
@@ -75,6 +81,16 @@ def run(options: argparse.Namespace) -> int:
     if picture:
         plot.draw(chart, picture)
         print(f"\nThe chart is in {picture}.")
+    return 0
+
+
+def _run_sparse(options: argparse.Namespace, chart: Path | None) -> int:
+    if options.from_json:
+        raise CommandError("The sparse table is drawn as it is measured. Leave out --from-json.")
+    figures = _measured(options)
+    if chart:
+        sparse.draw(figures["sparse"], figures["device"], chart)
+        print(f"\nThe chart is in {chart}.")
     return 0
 
 
@@ -146,6 +162,9 @@ def _measured(options: argparse.Namespace) -> dict[str, Any]:
         if options.table == "quality":
             figures["quality"] = quality.measure(rows, options.seeds, options.steps or painting.STEPS)
             print(quality.as_text(figures["quality"]))
+        if options.table == "sparse":
+            figures["sparse"] = sparse.measure(options.picture, device)
+            print(sparse.as_text(figures["sparse"]))
     finally:
         if options.json:
             options.json.write_text(json.dumps(figures, indent=1), encoding="utf-8")

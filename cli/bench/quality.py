@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...attention.backends import BACKENDS
 from ..demo.model import PROMPTS, psnr
 from ..demo.painting import paint, require_weights
 from ..errors import CommandError
@@ -18,9 +19,9 @@ from .steps import served_by
 from .tables import table
 
 # Our least exact kernel that each precision admits. They are named, as on so small a model `auto` keeps torch's own.
-KERNELS = {"exact": "native", "high": "triton_int8", "balanced": "triton_fp8", "fast": "triton_fp8"}
+KERNELS = {"exact": "native", "high": "triton_int8", "balanced": "triton_fp8", "fast": "triton_sparse"}
 EQUAL = 100.0  # Decibels for equal pictures, as JSON has no infinity.
-OTHER_ROWS = ("auto+compile", "host-sage", "host-kitchen", "attention-zeroed")
+OTHER_ROWS = ("auto+compile", "host-sage", "host-kitchen", "host-spark", "attention-zeroed")
 
 
 def default_rows(device: torch.device) -> Rows:
@@ -28,7 +29,7 @@ def default_rows(device: torch.device) -> Rows:
     by_precision = {
         f"{precision}: {kernel}+compile": [attention_node(backend=kernel, precision=precision), compile_node()]
         for precision, kernel in KERNELS.items()
-        if kernel in rows
+        if not BACKENDS[kernel].problems(device)
     }
     return by_precision | {name: rows[name] for name in OTHER_ROWS if name in rows}
 

@@ -22,6 +22,11 @@ from . import random_models
 from .architectures import ARCHITECTURES
 from .overrides import OVERRIDES
 
+SETTINGS = {
+    "unchecked": AttentionSettings(Request(), checks=False),
+    # Random weights give diffuse attention, which would stay dense. Forced, it would fail every check.
+    "forced_sparse": AttentionSettings(Request("triton_sparse", "fast"), checks=False, forced_share=0.2),
+}
 _readings: dict[str, Any] = {}
 
 
@@ -83,13 +88,13 @@ class TrialAttention(io.ComfyNode):
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [io.Model.Input("model"), io.Combo.Input("kind", options=[*OVERRIDES, "unchecked"])]
+        inputs = [io.Model.Input("model"), io.Combo.Input("kind", options=[*OVERRIDES, *SETTINGS])]
         return io.Schema("SagePatchTrialAttention", inputs=inputs, outputs=[io.Model.Output()])
 
     @classmethod
     def execute(cls, model: ModelPatcher, kind: str) -> io.NodeOutput:
-        if kind == "unchecked":
-            return io.NodeOutput(patched(model, attention=AttentionSettings(Request(), checks=False)))
+        if kind in SETTINGS:
+            return io.NodeOutput(patched(model, attention=SETTINGS[kind]))
         model = model.clone()
         model.model_options["transformer_options"][OVERRIDE] = OVERRIDES[kind]
         return io.NodeOutput(model)

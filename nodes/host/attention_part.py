@@ -21,10 +21,11 @@ from ...runtime.errors import BadInputError
 from ...runtime.forwards import wrapped_forwards
 from ...runtime.parts import LEAST_TOLERANCE, Captured, Part
 from .block_numbers import numbering, parse_blocks
-from .chosen_attention import BACKEND_NODE, checkpoints_kernels, choosers, stock_may_be_inexact, taken_over
+from .chosen_attention import BACKEND_NODE, SPARSE_NODE, checkpoints_kernels, choosers, stock_may_be_inexact, taken_over
 from .default_attention import DefaultAttention
 from .model_call import HostCall
 from .others import Others
+from .picture_tokens import picture_tokens
 from .triton_advice import advise_on_triton
 
 TOLERANCE_IN_BOUNDS = 1.5  # How far a model's output may move, in multiples of what one attention call may.
@@ -38,6 +39,7 @@ class AttentionSettings:
     exact_blocks: frozenset[int] = frozenset()
     checks: bool = True  # Off only to measure what checking costs.
     by_flag: bool = False  # A node is a choice of the user's for this model, and the launch flag is not.
+    forced_share: float = 0.0  # Only to measure speed: the share of its tiles that sparse attention keeps.
 
 
 def checked_settings(
@@ -100,6 +102,9 @@ class AttentionPart(Part):
         image = call.conditions.get("clip_fea") if self._takes_image_keys else None
         run.exact_keys = frozenset(() if image is None else (image.shape[-2],))
         self.chosen_by |= dict.fromkeys(choosers(self._network, call.options))  # Some come only at later steps.
+        if request.precision == "fast":
+            run.tries_sparse = SPARSE_NODE not in self.chosen_by  # The calls that it hands down are meant to be dense.
+            run.picture_tokens, run.forced_share = picture_tokens(self._network, call), self._settings.forced_share
         with self._default.replaced(call.options), wrapped_forwards(self._numbering), run.model_call():
             yield
 

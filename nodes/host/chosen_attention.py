@@ -14,7 +14,7 @@ from .authors import author, is_trusted, model_files
 from .default_attention import DENSE_METHODS, NAMES, Attention
 
 OVERRIDE = "optimized_attention_override"
-BACKEND_NODE = "Model Attention Backend"
+BACKEND_NODE, SPARSE_NODE = "Model Attention Backend", "Model Sparse Attention"
 
 
 class TakenOver:
@@ -80,7 +80,7 @@ def choosers(network: nn.Module, options: dict[str, Any]) -> list[str]:
     if is_overridden(options):
         override = options[OVERRIDE]
         if "nodes_sparse_attention" in (getattr(override, "__module__", None) or ""):
-            names.append("Model Sparse Attention")
+            names.append(SPARSE_NODE)
         else:
             names.append(BACKEND_NODE if _is_dense_backend(override) else author(_backend_of(override) or override))
     return names

@@ -50,3 +50,17 @@ def library_of(backend):
     if problems := BACKENDS[backend].problems(DEVICE):
         pytest.skip(problems[0])
     return BACKENDS[backend].library()
+
+
+def like_a_picture(tokens, heads=1, dim=64, dtype=torch.bfloat16, batch=1, kv_heads=None):
+    """Each token has a random place in a plane, attends to its neighbours there, and has a value much like theirs."""
+    kv_heads = kv_heads or heads
+    places = torch.rand(batch, tokens, kv_heads, 2)
+
+    def field():
+        waves = torch.einsum("bthc,hcd->bthd", places, 4 * torch.randn(kv_heads, 2, dim))
+        return torch.cos(waves + 9 * torch.randn(kv_heads, dim))
+
+    shared = field() * 30**0.5 / dim**0.25
+    parts = (shared.repeat_interleave(heads // kv_heads, 2), 0.2), (shared, 0.2), (field(), 0.5)
+    return [(x + noise * torch.randn_like(x)).to(DEVICE, dtype) for x, noise in parts]
