@@ -45,10 +45,12 @@ def row_errors(out, q, k, v, rows):
     return (out[:, rows] - exact).norm(dim=3) / exact.norm(dim=3)
 
 
-def on_three_keys(tokens):
-    """Scores so sharp that a tile's mean key points to the wrong tile, with confidence."""
+def with_a_decoy(tokens):
+    """Every row depends on one plain-looking key, while the tiles' mean keys all point to a cluster of others."""
     q, k, v = qkv(tokens, tokens, heads=1)
-    return q[:, torch.arange(tokens) % 3] * 1000, k, v
+    q[..., 0], k[..., 0], k[:, 0] = 400, 0, k[:, 0] / 2
+    k[:, 0, :, 0], k[:, 1::4, :, 0], k[:, 1::4, :, 1] = 3, 2, 8
+    return q, k, v
 
 
 def test_it_skips_work_says_how_much_and_repeats_its_bits(form):
@@ -88,7 +90,7 @@ def test_a_few_rows_keep_the_one_distant_key_that_each_depends_on(form, size):
 
 
 def test_a_head_whose_pattern_changes_in_mid_run_is_mended_where_it_stands(form):
-    before, after = like_a_picture(TOKENS), on_three_keys(TOKENS)
+    before, after = like_a_picture(TOKENS), with_a_decoy(TOKENS)
     outs, report = run_of(before, after)
     assert error(outs[0], *before) < FAST and error(outs[1], *after) < FAST
     found = report.as_data()["sparse"]
@@ -97,7 +99,7 @@ def test_a_head_whose_pattern_changes_in_mid_run_is_mended_where_it_stands(form)
 
 
 def test_only_the_head_that_fails_is_redone_and_gets_more(form):
-    good, bad = like_a_picture(SHORT), on_three_keys(SHORT)
+    good, bad = like_a_picture(SHORT), with_a_decoy(SHORT)
     inputs = [torch.cat(pair, 2) for pair in zip(good, bad, strict=True)]
     out, (words,) = direct(form, *inputs)
     assert words[:, MENDED].tolist() == [0, 1] and words[0, SHARE] < 1 < words[1, SHARE]
@@ -197,7 +199,7 @@ class TestOnGpu:
         assert torch.equal(direct(form, *inputs)[0], direct(form, *(x.contiguous() for x in inputs))[0])
 
     def test_a_side_stream_and_a_cuda_graph(self, form):
-        inputs, later = like_a_picture(SHORT), on_three_keys(SHORT)
+        inputs, later = like_a_picture(SHORT), with_a_decoy(SHORT)
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
