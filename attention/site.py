@@ -47,6 +47,7 @@ class Site:
         self._row: repair.Row | None = None
         self.compared_rows = 0  # In the call whose finding is still unread.
         self.expired = False  # It has been replayed for so long that its turn has come.
+        self._launch: Callable[[Call], Result]
         self._thinning: thinning.Thinning | None = None
         self._bind_first(self._route.kernel(lead), call, run)
 

@@ -37,7 +37,8 @@ class SagePatchAttention(io.ComfyNode):
                     default="balanced",
                     tooltip="How far one attention result may be from exact: high 2%, balanced 5% "
                     "(as SageAttention 2), fast 20%. fast also skips the parts of a long video's attention that matter least, "
-                    "which can change the picture. A layer that is further off is redone with a safer kernel.",
+                    "which can change the picture. "
+                    "A layer that is further off is redone with a safer kernel.",
                 ),
                 io.Combo.Input(
                     "layout",

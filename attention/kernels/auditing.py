@@ -37,7 +37,11 @@ def audit_parts(
     queries = load_rows(q, q_batch, q_token, q_head, q_channel, slice_index, heads, chosen, length, HEAD_DIM, DIM)
     if mask is not None:
         mask += (slice_index // heads).to(tl.int64) * mask_batch + (slice_index % heads).to(tl.int64) * mask_head
-    acc, total, top = tl.zeros([STRIP, DIM], tl.float32), tl.zeros([STRIP], tl.float32), tl.full([STRIP], LOWEST, tl.float32)
+    acc, total, top = (
+        tl.zeros([STRIP, DIM], tl.float32),
+        tl.zeros([STRIP], tl.float32),
+        tl.full([STRIP], LOWEST, tl.float32),
+    )
     for first in tl.range(start, tl.minimum(start + span, length), KEYS):
         columns = first + tl.arange(0, KEYS)
         keys = load_rows(k, k_batch, k_token, k_head, k_channel, kv_slice, kv_heads, columns, length, HEAD_DIM, DIM)
@@ -63,7 +67,11 @@ def audit_merge(partial, log_sums, exact, signals, parts, DIM: tl.constexpr):
     """A head's exact rows, and its signal: their variance. What all rows share tells no token from another."""
     slice_index, rows = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)
     places = rows[:, None] * DIM + tl.arange(0, DIM)[None, :]
-    acc, total, top = tl.zeros([ROWS, DIM], tl.float32), tl.zeros([ROWS], tl.float32), tl.full([ROWS], LOWEST, tl.float32)
+    acc, total, top = (
+        tl.zeros([ROWS, DIM], tl.float32),
+        tl.zeros([ROWS], tl.float32),
+        tl.full([ROWS], LOWEST, tl.float32),
+    )
     for part in range(parts):
         index = slice_index * parts + part
         log_sum = tl.load(log_sums + index * ROWS + rows)

@@ -4,7 +4,17 @@ import triton
 import triton.language as tl
 
 from .forward import LOWEST_MAX, load_tile
-from .packing import K_SCALE, KEY_BIASES, SCALE_FLOOR, V_SCALE, largest_magnitude, load_rotation, load_rows, rotate, to_int8
+from .packing import (
+    K_SCALE,
+    KEY_BIASES,
+    SCALE_FLOOR,
+    V_SCALE,
+    largest_magnitude,
+    load_rotation,
+    load_rows,
+    rotate,
+    to_int8,
+)
 
 
 @triton.jit(

@@ -108,8 +108,8 @@ def load_bias(pointers, inside):
 )
 def pack_keys_and_values(
     k, k_batch, k_token, k_head, k_channel, v, v_batch, v_token, v_head, v_channel,
-    mask, mask_batch, mask_head, mask_key, packed_k, packed_v, metadata, centres, rotation, channel_scales, heads, length,
-    order, k_summaries, v_summaries, tokens, groups,
+    mask, mask_batch, mask_head, mask_key, packed_k, packed_v, metadata, centres, rotation, channel_scales,
+    heads, length, order, k_summaries, v_summaries, tokens, groups,
     HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr, TRANSPOSED: tl.constexpr,
     LARGEST_VALUE: tl.constexpr,
 ):  # fmt: skip

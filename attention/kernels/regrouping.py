@@ -84,7 +84,7 @@ def regroup_survey(
     q, q_batch, q_token, q_head, q_channel, k, k_batch, k_token, k_head, k_channel, features, bins, counts,
     kv_heads, group, length, ends, HEAD_DIM: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
-    """Bins the tokens between the ends, those with the most unusual query or key first, and keeps their keys in INT8."""
+    """Bins the tokens between the ends, the most unusual queries and keys first, and keeps their keys in INT8."""
     pieces, end = tl.cdiv(length - 2 * ends, PIECE), length - ends
     slice_index, start = tl.program_id(0) // pieces, ends + tl.program_id(0) % pieces * PIECE
     place = slice_index.to(tl.int64) * length
@@ -130,7 +130,7 @@ def run_of(index, first, length, units, runs, unit):
 
 @triton.jit
 def move(order, new_order, scores, slots, size, room, totals, earlier):
-    """The `room` lowest of a run go first. `totals` counts the run's bins, `earlier` those of the slots before these."""
+    """The `room` lowest of a run go first. `totals` counts the run's bins, `earlier` those of earlier pieces."""
     every = tl.arange(0, BINS)
     edge = tl.sum((tl.cumsum(totals, 0) < room).to(tl.int32))
     room_in_edge = room - tl.sum(tl.where(every < edge, totals, 0))

@@ -133,14 +133,18 @@ def route_lists(
     mass = tl.zeros([MOST_TILES], tl.float32)
     for part in tl.static_range(ROWS // STRIP):
         strip = start // STRIP + part
-        mass += tl.load(masses + (slice_index * strips + strip) * tiles + every, every < tl.where(strip < strips, tiles, 0), 0.0)
+        mass += tl.load(
+            masses + (slice_index * strips + strip) * tiles + every, every < tl.where(strip < strips, tiles, 0), 0.0
+        )
     facts += (slice_index // group * tiles + every) * FACTS
     value_spread = tl.load(facts + V_SPREAD, inside, 0.0) / (tl.load(signals + slice_index) + 1e-30)
     # A wrong weight is an error even where the values of a group are all alike.
     risk = mass / tl.minimum(length - start, ROWS) * tl.load(facts + K_SPREAD, inside, 0.0) * (value_spread + 0.25)
     risk = tl.sqrt(risk)
     is_own = (every * KEYS < start + ROWS) & ((every + 1) * KEYS > start)
-    needed = is_own | (every * KEYS < tl.where(start < exact, length, exact)) | (tl.load(facts + HAS_BIAS, inside, 1.0) != 0)
+    needed = (
+        is_own | (every * KEYS < tl.where(start < exact, length, exact)) | (tl.load(facts + HAS_BIAS, inside, 1.0) != 0)
+    )
     bits = tl.where(needed, NEVER, risk.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
 
     level = tl.load(state + slice_index // heads * state_batch + slice_index % heads * WORDS + LEVEL)

@@ -128,7 +128,8 @@ def _routed(
         routing.route_lists, blocks,
         masses, facts, signals, budgets.words, budgets.words.stride(0), lists, counts, turns, summary_biases,
         budgets.aim * RISK_PER_ERROR, budgets.forced_share, call.heads, call.group, call.queries,
-        exact_tokens(call.keys, budgets.exact_ends), width, tiles.keys, tiles.rows, STRIP, most_tiles, num_warps=min(8, most_tiles // 256),
+        exact_tokens(call.keys, budgets.exact_ends), width, tiles.keys, tiles.rows, STRIP, most_tiles,
+        num_warps=min(8, most_tiles // 256),
     )  # fmt: skip
     query_order = order if call.group == 1 else order.repeat_interleave(call.group, 0)
     return TileLists(lists, counts, query_order, count, summary_biases, turns.argsort(stable=True).int())

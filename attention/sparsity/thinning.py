@@ -66,7 +66,7 @@ class Thinning:
 
 
 def exact_ends(tokens: int, picture_tokens: tuple[int, ...] | None) -> int:
-    """Models put their text, conditioning and audio before or after the picture, so that many are exact at both ends."""
+    """Models put text, conditioning and audio before or after the picture, so that many are exact at both ends."""
     if picture_tokens is None:
         return 0
     return min((tokens - size for size in picture_tokens if size <= tokens), default=tokens)

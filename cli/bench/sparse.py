@@ -1,4 +1,4 @@
-"""Sparse attention on a trained model's activations: error against time, beside Comfy Kitchen's Sol-Attn and Spark-Attn."""
+"""Sparse attention on trained activations: error against time, beside Comfy Kitchen's Sol-Attn and Spark-Attn."""
 
 import functools
 import statistics
@@ -40,7 +40,7 @@ class _Swapped(TorchFunctionMode):
 
 
 def _exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+    return scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 
 def _kitchen() -> Any:
@@ -140,7 +140,10 @@ def curves(inputs: Sequence[Inputs], forms: Sequence[str]) -> dict[str, dict[str
         return _peer_point(inputs, exact, [functools.partial(kitchen.sol_attn, **options) for options in each])
 
     return {
-        **{f"triton_sparse/{form}": {f"aim {aim:.1%}": _our_point(inputs, exact, form, aim) for aim in AIMS} for form in forms},
+        **{
+            f"triton_sparse/{form}": {f"aim {aim:.1%}": _our_point(inputs, exact, form, aim) for aim in AIMS}
+            for form in forms
+        },
         "Spark-Attn": {f"{kept:.0%} kept": peer([{"topk_ratio": kept, "order": x} for x in orders]) for kept in KEPT},
         "Sol-Attn": {f"tau {tau}": peer([{"tau": tau, "token_aug": 256}] * len(inputs)) for tau in TAUS},
     }

@@ -27,7 +27,13 @@ def _kitchens_sparse(fewest_tokens: int, **options: float) -> Attention:
     def sparse(attention: Attention, q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kwargs: Any) -> Tensor:
         heads_first = kwargs.get("skip_reshape", False)
         has_options = any(kwargs.get(key) is not None for key in ("mask", "scale"))
-        if args or has_options or kwargs.get("skip_output_reshape") or q.shape != k.shape or q.shape[-2] < fewest_tokens:
+        if (
+            args
+            or has_options
+            or kwargs.get("skip_output_reshape")
+            or q.shape != k.shape
+            or q.shape[-2] < fewest_tokens
+        ):
             return attention(q, k, v, heads, *args, **kwargs)
         q, k, v = (x.transpose(1, 2) if heads_first else x.unflatten(2, (heads, -1)) for x in (q, k, v))
         return comfy_kitchen.sol_attn(q, k, v, **options).flatten(2)

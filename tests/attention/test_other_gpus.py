@@ -46,3 +46,13 @@ def test_the_largest_call_fits_a_geforce_cards_shared_memory():
     kernels = compiled([86, False, 256, "fp32 full causal lse"], [89, True, 256, "fp32 full causal lse"])
     assert {kernel["case"][0] for kernel in kernels} == {86, 89}
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[86] * 1024
+
+
+@pytest.mark.parametrize(("generation", "options"), [(86, "sparse fp32 keys"), (90, "sparse")])
+def test_sparse_attentions_kernels_compile_and_fit(generation, options):
+    if generation == 90 and not launch.HAS_GLUON:
+        pytest.skip("needs Gluon")
+    kernels = compiled([generation, False, 128, options])
+    assert {"regroup_score", "route_lists", "audit_heads"} < {kernel["kernel"] for kernel in kernels}
+    assert all(kernel["shared"] <= SHARED_KIB[generation] * 1024 for kernel in kernels), kernels
+    assert all(kernel["spilled"] <= SPILLED_BYTES["hopper"] for kernel in kernels if "attend" in kernel["kernel"])

@@ -99,7 +99,7 @@ def test_a_head_whose_pattern_changes_in_mid_run_is_mended_where_it_stands(form)
 
 
 def test_only_the_head_that_fails_is_redone_and_gets_more(form):
-    good, bad = like_a_picture(SHORT), with_a_decoy(SHORT)
+    good, bad = like_a_picture(TOKENS), with_a_decoy(TOKENS)
     inputs = [torch.cat(pair, 2) for pair in zip(good, bad, strict=True)]
     out, (words,) = direct(form, *inputs)
     assert words[:, MENDED].tolist() == [0, 1] and words[0, SHARE] < 1 < words[1, SHARE]

@@ -20,6 +20,8 @@ from triton.runtime.jit import JITFunction
 runpy.run_path(str(Path(__file__).parents[2] / "__init__.py"))["_import"]("attention")
 from sagepatch.attention.call import Call  # noqa: E402
 from sagepatch.attention.kernels import launch, redo  # noqa: E402
+from sagepatch.attention.sparsity import launch as sparse  # noqa: E402
+from sagepatch.attention.sparsity.budgets import Budgets  # noqa: E402
 
 
 class AbsentGpu:
@@ -62,6 +64,10 @@ def compile_case(generation, fp8, head_dim, options):
     mask = torch.ones(1, 1, 300, 300, dtype=torch.bool) if "full" in options else None
     mask = torch.ones(1, 1, 1, 300, dtype=q.dtype) if "keys" in options else mask
     call = Call(q, q, q, mask, 0.1, "causal" in options, "lse" in options)
+    if "sparse" in options:
+        sparse.sparse_attention(call, "hopper" if generation == 90 else "portable", Budgets.fresh(q))
+        yield from ({"kernel": kernel.name, **usage(kernel)} for kernel in dict.fromkeys(compiled))
+        return
     for tiles in launch.tiles_for(call, divmod(generation, 10), fp8):
         out, _ = launch.quantised_attention(call, fp8, tiles)
         if not options:
