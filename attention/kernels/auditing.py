@@ -6,7 +6,7 @@ import triton.language as tl
 from ..sparsity import budgets
 from .packing import load_bias, load_rows
 from .regrouping import spread_over
-from .routing import LEVEL, WORDS, for_product
+from .routing import LEVEL, SIGNALS, WORDS, for_product
 
 ROWS, STRIP, KEYS = tl.constexpr(budgets.AUDITED_ROWS), tl.constexpr(64), tl.constexpr(64)
 SHARE, ERROR, MENDED = (tl.constexpr(x) for x in (budgets.SHARE, budgets.ERROR, budgets.MENDED))
@@ -64,15 +64,17 @@ def audit_parts(
 
 @triton.jit(do_not_specialize=["parts"])
 def audit_merge(partial, log_sums, exact, signals, parts, DIM: tl.constexpr):
-    """A head's exact rows, and its signal: their variance. What all rows share tells no token from another."""
-    slice_index, rows = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)
+    """Some exact rows of a head, and its signal: their variance. What all rows share tells none from another."""
+    count: tl.constexpr = ROWS // SIGNALS
+    slice_index = tl.program_id(0).to(tl.int64) // SIGNALS
+    rows = tl.program_id(0) % SIGNALS + tl.arange(0, count) * SIGNALS
     places = rows[:, None] * DIM + tl.arange(0, DIM)[None, :]
     acc, total, top = (
-        tl.zeros([ROWS, DIM], tl.float32),
-        tl.zeros([ROWS], tl.float32),
-        tl.full([ROWS], LOWEST, tl.float32),
+        tl.zeros([count, DIM], tl.float32),
+        tl.zeros([count], tl.float32),
+        tl.full([count], LOWEST, tl.float32),
     )
-    for part in range(parts):
+    for part in tl.range(parts, num_stages=4):
         index = slice_index * parts + part
         log_sum = tl.load(log_sums + index * ROWS + rows)
         new_top = tl.maximum(top, log_sum)
@@ -81,8 +83,8 @@ def audit_merge(partial, log_sums, exact, signals, parts, DIM: tl.constexpr):
         total, top = total * decay + weight, new_top
     acc /= total[:, None]
     tl.store(exact + slice_index * (ROWS * DIM) + places, acc)
-    centred = acc - tl.sum(acc * (1.0 / ROWS), 0)[None, :]
-    tl.store(signals + slice_index, tl.sum(centred * centred) * (1.0 / ROWS))
+    centred = acc - tl.sum(acc * (1.0 / count), 0)[None, :]
+    tl.store(signals + tl.program_id(0), tl.sum(centred * centred) * (1.0 / (count - 1)))
 
 
 @triton.jit(

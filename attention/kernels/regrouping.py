@@ -12,7 +12,7 @@ from .packing import load_rows, to_int8
 BINS = tl.constexpr(64)
 SAMPLE = tl.constexpr(64)  # Tokens that stand for a run. 256 group no better.
 PIECE = tl.constexpr(512)  # The most tokens that one program scores or moves.
-CHUNK = tl.constexpr(128)
+CHUNK = tl.constexpr(64)
 TINY = tl.constexpr(1e-30)
 
 
@@ -49,7 +49,7 @@ def log_distance_to_nearest(x, rows, landmarks, landmark_rows):
 @triton.jit
 def novelty(
     x, x_batch, x_token, x_head, x_channel, slice_index, heads, start, first, end, features,
-    HEAD_DIM: tl.constexpr, DIM: tl.constexpr,
+    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """For a piece: how much further than is usual each token lies from the nearest of a sample, as a logarithm."""
     sampled = first + spread_over(end - first, 0, SAMPLE)
@@ -59,7 +59,7 @@ def novelty(
     landmarks = normalised(sample, centre, gain)
     usual = tl.sum(log_distance_to_nearest(landmarks, sampled, landmarks, sampled)) * (1.0 / SAMPLE)
     result = tl.zeros([PIECE // CHUNK, CHUNK], tl.float32)
-    for chunk in tl.range(PIECE // CHUNK, num_stages=1):
+    for chunk in tl.range(PIECE // CHUNK, num_stages=STAGES):
         rows = start + chunk * CHUNK + tl.arange(0, CHUNK)
         tokens = load_rows(x, x_batch, x_token, x_head, x_channel, slice_index, heads, rows, end, HEAD_DIM, DIM)
         tokens = normalised(tokens, centre, gain)
@@ -82,7 +82,7 @@ def note_bins(scores, inside, bins, counts):
 @triton.jit(do_not_specialize=["kv_heads", "group", "length", "ends"])
 def regroup_survey(
     q, q_batch, q_token, q_head, q_channel, k, k_batch, k_token, k_head, k_channel, features, bins, counts,
-    kv_heads, group, length, ends, HEAD_DIM: tl.constexpr, DIM: tl.constexpr,
+    kv_heads, group, length, ends, HEAD_DIM: tl.constexpr, DIM: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Bins the tokens between the ends, the most unusual queries and keys first, and keeps their keys in INT8."""
     pieces, end = tl.cdiv(length - 2 * ends, PIECE), length - ends
@@ -90,12 +90,13 @@ def regroup_survey(
     place = slice_index.to(tl.int64) * length
     most = novelty(
         k, k_batch, k_token, k_head, k_channel, slice_index, kv_heads, start, ends, end, features + place * DIM,
-        HEAD_DIM, DIM,
+        HEAD_DIM, DIM, STAGES,
     )  # fmt: skip
     for head in range(slice_index * group, (slice_index + 1) * group):
         of_queries = novelty(
-            q, q_batch, q_token, q_head, q_channel, head, kv_heads * group, start, ends, end, None, HEAD_DIM, DIM
-        )
+            q, q_batch, q_token, q_head, q_channel, head, kv_heads * group, start, ends, end, None,
+            HEAD_DIM, DIM, STAGES,
+        )  # fmt: skip
         most = tl.maximum(most, of_queries)
     inside = start + tl.arange(0, PIECE) < end
     note_bins(as_bin(most * -12.0 + (BINS - 1)), inside, bins + place + ends + start, counts)
@@ -103,29 +104,32 @@ def regroup_survey(
 
 @triton.jit
 def principal_direction(sample):
-    """In INT8, with the mean and the deviation of the sample along it. Squaring thrice is eight power iterations."""
-    centre = tl.sum(sample.to(tl.float32), 0) * (1.0 / SAMPLE)
-    centred = (sample.to(tl.float32) - centre[None, :]).to(tl.float16)
-    gram = tl.dot(centred, centred.T)
+    """As weights for the sample's rows, with its mean and its deviation along it.
+
+    Squaring its Gram matrix thrice makes eight power iterations.
+    """
+    count: tl.constexpr = sample.shape[0]
+    products = tl.dot(sample, sample.T, out_dtype=tl.int32).to(tl.float32)
+    means = tl.sum(products, 1) * (1.0 / count)
+    gram = products - means[:, None] - (means - tl.sum(means) * (1.0 / count))[None, :]
     for _ in tl.static_range(3):
-        unit = (gram * tl.math.rsqrt(tl.sum(gram * gram) + TINY)).to(tl.float16)
+        unit = (gram * tl.math.rsqrt(tl.sum(tl.sum(gram * gram, 1)) + TINY)).to(tl.float16)
         gram = tl.dot(unit, unit)
     strongest = tl.argmax(tl.sum(gram * gram, 1), 0)
-    weights = tl.sum(tl.where(tl.arange(0, SAMPLE)[None, :] == strongest, gram, 0.0), 1)
-    direction = tl.sum(centred.to(tl.float32) * weights[:, None], 0)
-    direction = to_int8(direction * (127.0 / (tl.max(tl.abs(direction)) + TINY)))
-    along = tl.sum(centred.to(tl.float32) * direction.to(tl.float32)[None, :], 1)
-    return direction, tl.sum(centre * direction.to(tl.float32)), tl.sqrt(tl.sum(along * along) * (1.0 / SAMPLE))
+    weights = tl.sum(tl.where(tl.arange(0, count)[None, :] == strongest, gram, 0.0), 1)
+    along = tl.sum(products * weights[None, :], 1)
+    mean = tl.sum(along) * (1.0 / count)
+    return weights, mean, tl.sqrt(tl.sum((along - mean) * (along - mean)) * (1.0 / count))
 
 
 @triton.jit
 def run_of(index, first, length, units, runs, unit):
     """Where a run starts, the size of its first half, and its own. Runs share out `units` of `unit` tokens."""
-    run = (index % runs).to(tl.int64)
+    run = index % runs
     start = tl.minimum(first + run * units // runs * unit, length)
     middle = tl.minimum(first + (2 * run + 1) * units // (2 * runs) * unit, length)
     end = tl.minimum(first + (run + 1) * units // runs * unit, length)
-    return start.to(tl.int32), (middle - start).to(tl.int32), (end - start).to(tl.int32)
+    return start, middle - start, end - start
 
 
 @triton.jit
@@ -147,7 +151,7 @@ def move(order, new_order, scores, slots, size, room, totals, earlier):
 @triton.jit(do_not_specialize=["first", "length", "units", "runs", "unit", "pieces"])
 def regroup_score(
     features, order, new_order, bins, counts, first, length, units, runs, unit, pieces,
-    DIM: tl.constexpr, SLOTS: tl.constexpr, MOVES: tl.constexpr,
+    DIM: tl.constexpr, SLOTS: tl.constexpr, MOVES: tl.constexpr, SAMPLED: tl.constexpr,
 ):  # fmt: skip
     """Bins a piece of a run along the run's principal direction. If the piece is the whole run, it MOVES it too."""
     index, offset = tl.program_id(0) // pieces, tl.program_id(0) % pieces * SLOTS
@@ -155,18 +159,16 @@ def regroup_score(
     place = (index // runs).to(tl.int64) * length
     features += place * DIM + tl.arange(0, DIM)[None, :]
     order += place + start
-    sampled = spread_over(size, 0, SAMPLE)
-    sample = tl.load(order + sampled, mask=sampled < size, other=0)
-    direction, mean, deviation = principal_direction(tl.load(features + sample[:, None] * DIM))
-    columns = tl.broadcast_to(direction[:, None], (DIM, 16))  # The narrowest matrix product.
-    height: tl.constexpr = SLOTS if SLOTS < CHUNK else CHUNK
-    along = tl.zeros([SLOTS // height, height], tl.int32)
-    for chunk in tl.static_range(SLOTS // height):
-        slots = offset + chunk * height + tl.arange(0, height)
-        tokens = tl.load(order + slots, mask=slots < size, other=0)
-        products = tl.max(tl.dot(tl.load(features + tokens[:, None] * DIM), columns, out_dtype=tl.int32), 1)
-        along = tl.where(tl.arange(0, SLOTS // height)[:, None] == chunk, products[None, :], along)
-    scores = as_bin((along.reshape(SLOTS).to(tl.float32) - mean) / (deviation + 1.0) * (BINS / 4) + BINS / 2)
+    sampled = tl.arange(0, SAMPLED) * size // SAMPLED
+    sample = tl.load(features + tl.load(order + sampled, mask=sampled < size, other=0)[:, None] * DIM)
+    weights, mean, deviation = principal_direction(sample)
+    along = tl.zeros([SLOTS // SAMPLED, SAMPLED], tl.float32)
+    for chunk in tl.range(SLOTS // SAMPLED):
+        slots = offset + chunk * SAMPLED + tl.arange(0, SAMPLED)
+        tokens = tl.load(features + tl.load(order + slots, mask=slots < size, other=0)[:, None] * DIM)
+        projected = tl.sum(tl.dot(tokens, sample.T, out_dtype=tl.int32).to(tl.float32) * weights[None, :], 1)
+        along = tl.where(tl.arange(0, SLOTS // SAMPLED)[:, None] == chunk, projected[None, :], along)
+    scores = as_bin((along.reshape(SLOTS) - mean) / (deviation + TINY) * (BINS / 4) + BINS / 2)
     slots = offset + tl.arange(0, SLOTS)
     if MOVES:
         scores = tl.where(slots < size, scores, BINS - 1)

@@ -11,6 +11,7 @@ TILES_AT_ONCE = tl.constexpr(64)
 # A tile's facts: the mean square of its keys' and its values' distance from their summaries, and whether it has a bias.
 K_SPREAD, V_SPREAD, HAS_BIAS, FACTS = (tl.constexpr(place) for place in range(4))
 WORDS, LEVEL = tl.constexpr(budgets.WORDS), tl.constexpr(budgets.LEVEL)
+SIGNALS = tl.constexpr(8)  # Estimates of a head's signal, each from some of its audited rows.
 LEAST_SKIPPED = tl.constexpr(0.125)  # A block that can spare fewer of its tiles keeps all.
 NEVER = tl.constexpr(0x7F800000)  # The risk of a tile that must be computed, as bits: infinity.
 
@@ -26,14 +27,12 @@ def for_product(x):
 
 
 @triton.jit
-def summarise(x, summaries, tile, KEYS: tl.constexpr, DIM: tl.constexpr):
-    """Stores the mean of each group. Returns the tile's mean, and the mean square of what the groups' means miss."""
-    groups = x.to(tl.float32).reshape(KEYS // GROUP, GROUP, DIM)
-    means = tl.sum(groups * (1.0 / GROUP), 1)
-    rows = tile * (KEYS // GROUP) + tl.arange(0, KEYS // GROUP)
-    tl.store(summaries + rows[:, None] * DIM + tl.arange(0, DIM)[None, :], means.to(summaries.dtype.element_ty))
-    missed = groups - means[:, None, :]
-    return tl.sum(means * (GROUP / KEYS), 0), tl.sum(tl.sum(tl.sum(missed * missed, 1), 1)) * (1.0 / KEYS)
+def summarise(group, summary):
+    """Stores the group's mean. Returns it, and for each channel the sum of the squares of what it misses."""
+    mean = tl.sum(group.to(tl.float32) * (1.0 / GROUP), 0)
+    tl.store(summary + tl.arange(0, group.shape[1]), mean.to(summary.dtype.element_ty))
+    missed = group.to(tl.float32) - mean[None, :]
+    return mean, tl.sum(missed * missed, 0)
 
 
 @triton.jit(
@@ -47,70 +46,74 @@ def route_summaries(
 ):  # fmt: skip
     """One tile. It also writes the mask in the new order, in which the summaries of a biased tile are hidden."""
     tile, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(length, KEYS)
-    slice_index, slots = tile // tiles, tl.program_id(0) % tiles * KEYS + tl.arange(0, KEYS)
-    rows = tl.load(order + slice_index * length + slots, mask=slots < length, other=length)
-    bias = tl.zeros([KEYS], tl.float32)
+    slice_index, first_group = tile // tiles, tl.program_id(0) % tiles * (KEYS // GROUP)
     if mask is not None:
         mask += slice_index // heads * mask_batch + slice_index % heads * mask_head
-        bias = load_bias(mask + rows.to(tl.int64) * mask_key, slots < length)
-    bias = tl.where(slots < length, bias, -float("inf"))
-    has_bias = tl.max((bias != 0).to(tl.float32))
     biases += slice_index * packed_length
-    tl.store(biases + slots, bias * (1.0 / LOG2_E))
-    groups = tl.program_id(0) % tiles * (KEYS // GROUP) + tl.arange(0, KEYS // GROUP)
+    mean, k_spread, v_spread = tl.zeros([DIM], tl.float32), tl.zeros([DIM], tl.float32), tl.zeros([DIM], tl.float32)
+    biased = tl.zeros([GROUP], tl.float32)
+    for group in range(KEYS // GROUP):
+        slots = (first_group + group) * GROUP + tl.arange(0, GROUP)
+        rows = tl.load(order + slice_index * length + slots, mask=slots < length, other=length)
+        bias = tl.zeros([GROUP], tl.float32)
+        if mask is not None:
+            bias = load_bias(mask + rows.to(tl.int64) * mask_key, slots < length)
+            rows = tl.where(bias > HIDING_BIAS, rows, length)  # Padding can hold anything.
+        bias = tl.where(slots < length, bias, -float("inf"))
+        tl.store(biases + slots, bias * (1.0 / LOG2_E))
+        biased = tl.where(bias != 0, 1.0, biased)
+        place = (tile * (KEYS // GROUP) + group) * DIM
+        keys = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
+        values = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
+        k_mean, k_missed = summarise(keys, k_summaries + place)
+        _, v_missed = summarise(values, v_summaries + place)
+        mean, k_spread, v_spread = mean + k_mean * (GROUP / KEYS), k_spread + k_missed, v_spread + v_missed
+    has_bias, groups = tl.max(biased), first_group + tl.arange(0, KEYS // GROUP)
     tl.store(biases + tiles * KEYS + groups, tl.where(has_bias != 0, -float("inf"), 0.0))
-
-    rows = tl.where(bias > HIDING_BIAS, rows, length)  # Padding can hold anything.
-    keys = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
-    values = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
-    mean, k_spread = summarise(keys, k_summaries, tile, KEYS, DIM)
-    _, v_spread = summarise(values, v_summaries, tile, KEYS, DIM)
     tl.store(means + tile * DIM + tl.arange(0, DIM), mean.to(means.dtype.element_ty))
-    tl.store(facts + tile * FACTS + K_SPREAD, k_spread)
-    tl.store(facts + tile * FACTS + V_SPREAD, v_spread)
+    tl.store(facts + tile * FACTS + K_SPREAD, tl.sum(k_spread) * (1.0 / KEYS))
+    tl.store(facts + tile * FACTS + V_SPREAD, tl.sum(v_spread) * (1.0 / KEYS))
     tl.store(facts + tile * FACTS + HAS_BIAS, has_bias)
-
-
-@triton.jit
-def tile_scores(queries, means, facts, some, tiles, log2_scale):
-    """Against each tile's mean key. A biased tile counts for nothing, which overstates the others' mass."""
-    channels = tl.arange(0, queries.shape[1])
-    keys = tl.load(means + some[:, None] * queries.shape[1] + channels[None, :], mask=some[:, None] < tiles, other=0.0)
-    has_bias = tl.load(facts + some * FACTS + HAS_BIAS, mask=some < tiles, other=1.0)
-    return tl.dot(queries, for_product(keys).T) * log2_scale + tl.where(has_bias != 0, -1e30, 0.0)[None, :]
 
 
 @triton.jit(do_not_specialize=["heads", "group", "length"])
 def route_masses(
-    q, q_batch, q_token, q_head, q_channel, order, means, facts, masses, log2_scale, heads, group, length,
-    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr,
+    q, q_batch, q_token, q_head, q_channel, order, means, facts, masses, log2_scale, peak, heads, group, length,
+    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, HEIGHT: tl.constexpr,
 ):  # fmt: skip
-    """For some rows and each tile: the sum of the squares of its share of a row's mass, times the query's size.
+    """For a block of queries and each tile: the mean square of its share of a row's mass, times the query's size.
 
-    Squares let a few rows that lean on one tile outweigh many that touch it.
+    A tile's mass is judged by its mean key. It is infinite if some row has more than `peak` of its mass there.
+    A biased tile counts for nothing, which overstates the others.
     """
-    strips, tiles = tl.cdiv(length, ROWS), tl.cdiv(length, KEYS)
-    slice_index, slots = tl.program_id(0) // strips, tl.program_id(0) % strips * ROWS + tl.arange(0, ROWS)
-    kv_slice = (slice_index // group).to(tl.int64)
-    rows = tl.load(order + kv_slice * length + slots, mask=slots < length, other=length)
+    blocks, tiles = tl.cdiv(length, ROWS), tl.cdiv(length, KEYS)
+    slice_index, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
+    kv_slice, slots, end = (slice_index // group).to(tl.int64), start + tl.arange(0, HEIGHT), tl.minimum(start + ROWS, length)
+    rows = tl.load(order + kv_slice * length + slots, mask=slots < end, other=length)
     queries = load_rows(q, q_batch, q_token, q_head, q_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
-    scaled = queries.to(tl.float32) * (log2_scale / LOG2_E)
-    size = tl.sum(scaled * scaled, 1) * (1.0 / HEAD_DIM)
+    size = tl.sum(queries.to(tl.float32) * queries.to(tl.float32), 1)
+    size *= (log2_scale / LOG2_E) * (log2_scale / LOG2_E) / HEAD_DIM / (end - start)
     queries = for_product(queries)
-    means += kv_slice * tiles * DIM
-    facts += kv_slice * tiles * FACTS
-    top, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    means += kv_slice * tiles * DIM + tl.arange(0, DIM)[None, :]
+    facts += kv_slice * tiles * FACTS + HAS_BIAS
+    top, total = tl.full([HEIGHT], -1e30, tl.float32), tl.zeros([HEIGHT], tl.float32)
     for first in tl.range(0, tiles, TILES_AT_ONCE):
-        scores = tile_scores(queries, means, facts, first + tl.arange(0, TILES_AT_ONCE), tiles, log2_scale)
+        some = first + tl.arange(0, TILES_AT_ONCE)
+        keys = for_product(tl.load(means + some[:, None] * DIM, mask=some[:, None] < tiles, other=0.0))
+        hidden = tl.load(facts + some * FACTS, mask=some < tiles, other=1.0) * -1e30
+        scores = tl.dot(queries, keys.T) * log2_scale + hidden[None, :]
         new_top = tl.maximum(top, tl.max(scores, 1))
         total = total * tl.math.exp2(top - new_top) + tl.sum(tl.math.exp2(scores - new_top[:, None]), 1)
         top = new_top
-    shift = 2.0 * (top + tl.math.log2(total)) - tl.math.log2(size + 1e-30)
+    log_sum = tl.where(slots < end, top + tl.math.log2(total), float("inf"))
     masses += tl.program_id(0).to(tl.int64) * tiles
     for first in tl.range(0, tiles, TILES_AT_ONCE):
         some = first + tl.arange(0, TILES_AT_ONCE)
-        scores = tile_scores(queries, means, facts, some, tiles, log2_scale)
-        tl.store(masses + some, tl.sum(tl.math.exp2(2.0 * scores - shift[:, None]), 0), mask=some < tiles)
+        keys = for_product(tl.load(means + some[:, None] * DIM, mask=some[:, None] < tiles, other=0.0))
+        # Transposed, so that each thread sums its own elements.
+        shares = tl.math.exp2(tl.dot(keys, queries.T) * log2_scale - log_sum[None, :])
+        squares = tl.where(shares > peak, float("inf"), shares * shares * size[None, :])
+        tl.store(masses + some, tl.sum(squares, 1), mask=some < tiles)
 
 
 @triton.jit(
@@ -120,7 +123,7 @@ def route_masses(
 def route_lists(
     masses, facts, signals, state, state_batch, lists, counts, turns, summary_biases, first_budget, forced_share,
     heads, group, length, exact, width,
-    KEYS: tl.constexpr, ROWS: tl.constexpr, STRIP: tl.constexpr, MOST_TILES: tl.constexpr,
+    KEYS: tl.constexpr, ROWS: tl.constexpr, MOST_TILES: tl.constexpr,
 ):  # fmt: skip
     """One block of queries leaves out its tiles of least risk, until their risks add up to the head's budget.
 
@@ -128,19 +131,14 @@ def route_lists(
     """
     block, blocks, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(length, ROWS), tl.cdiv(length, KEYS)
     slice_index, start = block // blocks, tl.program_id(0) % blocks * ROWS
-    every, strips = tl.arange(0, MOST_TILES), tl.cdiv(length, STRIP)
+    every = tl.arange(0, MOST_TILES)
     inside = every < tiles
-    mass = tl.zeros([MOST_TILES], tl.float32)
-    for part in tl.static_range(ROWS // STRIP):
-        strip = start // STRIP + part
-        mass += tl.load(
-            masses + (slice_index * strips + strip) * tiles + every, every < tl.where(strip < strips, tiles, 0), 0.0
-        )
+    mass = tl.load(masses + block * tiles + every, inside, 0.0)
+    signal = tl.sum(tl.load(signals + slice_index * SIGNALS + tl.arange(0, SIGNALS))) * (1.0 / SIGNALS)
     facts += (slice_index // group * tiles + every) * FACTS
-    value_spread = tl.load(facts + V_SPREAD, inside, 0.0) / (tl.load(signals + slice_index) + 1e-30)
+    value_spread = tl.load(facts + V_SPREAD, inside, 0.0) / (signal + 1e-30)
     # A wrong weight is an error even where the values of a group are all alike.
-    risk = mass / tl.minimum(length - start, ROWS) * tl.load(facts + K_SPREAD, inside, 0.0) * (value_spread + 0.25)
-    risk = tl.sqrt(risk)
+    risk = tl.sqrt(mass * tl.load(facts + K_SPREAD, inside, 0.0) * (value_spread + 0.25))
     is_own = (every * KEYS < start + ROWS) & ((every + 1) * KEYS > start)
     needed = (
         is_own | (every * KEYS < tl.where(start < exact, length, exact)) | (tl.load(facts + HAS_BIAS, inside, 1.0) != 0)

@@ -14,11 +14,10 @@ from ..kernels.packed import Packed, Regrouped, expanded_mask, pack_keys_and_val
 from ..kernels.starter import start
 from ..kernels.tiles import HOPPER, Tiles, mma_tiles, padded_head_dim, specialised_tiles
 from .budgets import AUDITED_ROWS, RISK_PER_ERROR, Budgets
-from .order import exact_tokens, regrouped
+from .order import TUNE, exact_tokens, regrouped
 
 LOG2_E = math.log2(math.e)
 MOST_PARTS, KEYS_IN_A_PART = 16, 1024
-STRIP = 64  # Rows whose masses are summed together. Every kernel's block of queries is a multiple.
 # Whether its values are FP8, and its tiles. The interpreter is fastest with large ones.
 FORMS = {
     "hopper": (True, specialised_tiles(HOPPER, 128)[0]),
@@ -83,7 +82,7 @@ def _exact_rows(call: Call, phase: int) -> Audit:
     q, k, v, slices, dim = call.q, call.k, call.v, call.batch * call.heads, padded_head_dim(call.head_dim)
     rows, parts = q.new_empty(AUDITED_ROWS, dtype=torch.int32), min(MOST_PARTS, math.ceil(call.keys / KEYS_IN_A_PART))
     partial, log_sums = _floats(call, slices, parts, AUDITED_ROWS, dim), _floats(call, slices, parts, AUDITED_ROWS)
-    audit = Audit(rows, _floats(call, slices, AUDITED_ROWS, dim), _floats(call, slices))
+    audit = Audit(rows, _floats(call, slices, AUDITED_ROWS, dim), _floats(call, slices * routing.SIGNALS.value))
     start(auditing.audit_rows, 1, rows, call.queries, phase, num_warps=4)
     start(
         auditing.audit_parts, slices * parts * AUDITED_ROWS // auditing.STRIP.value,
@@ -91,7 +90,7 @@ def _exact_rows(call: Call, phase: int) -> Audit:
         call.scale * LOG2_E, call.heads, call.group, call.keys, parts, call.head_dim, dim,
         num_warps=4, num_stages=1 if q.dtype == torch.float32 else 2,
     )  # fmt: skip
-    start(auditing.audit_merge, slices, partial, log_sums, audit.exact, audit.signals, parts, dim, num_warps=16)
+    start(auditing.audit_merge, len(audit.signals), partial, log_sums, audit.exact, audit.signals, parts, dim)
     return audit
 
 
@@ -107,7 +106,7 @@ def _summarised(call: Call, order: Tensor, tiles: Tiles) -> tuple[Regrouped, Ten
     start(
         routing.route_summaries, slices * count,
         k, *k.stride(), v, *v.stride(), *_key_mask(call), *keys, means, facts,
-        call.kv_heads, call.keys, slots, call.head_dim, dim, tiles.keys, num_warps=tiles.keys // 32,
+        call.kv_heads, call.keys, slots, call.head_dim, dim, tiles.keys, num_warps=TUNE['summaries'],
     )  # fmt: skip
     return keys, means, facts
 
@@ -116,11 +115,12 @@ def _routed(
     call: Call, keys: Regrouped, means: Tensor, facts: Tensor, signals: Tensor, tiles: Tiles, budgets: Budgets
 ) -> TileLists:
     q, order, (_, count, dim), width = call.q, keys.order, means.shape, keys.mask.shape[3] // tiles.keys
-    strips, blocks = (call.batch * call.heads * math.ceil(call.queries / rows) for rows in (STRIP, tiles.rows))
-    masses, summary_biases = _floats(call, strips, count), _floats(call, blocks, (width - count) * tiles.keys)
+    blocks, height = call.batch * call.heads * math.ceil(call.queries / tiles.rows), 1 << (tiles.rows - 1).bit_length()
+    masses, summary_biases = _floats(call, blocks, count), _floats(call, blocks, (width - count) * tiles.keys)
     start(
-        routing.route_masses, strips, q, *q.stride(), order, means, facts, masses, call.scale * LOG2_E,
-        call.heads, call.group, call.queries, call.head_dim, dim, tiles.keys, STRIP, num_warps=4, num_stages=2,
+        routing.route_masses, blocks, q, *q.stride(), order, means, facts, masses, call.scale * LOG2_E, TUNE['peak'],
+        call.heads, call.group, call.queries, call.head_dim, dim, tiles.keys, tiles.rows, height,
+        num_warps=max(4, height * TUNE['masses'][0] // 256), num_stages=TUNE['masses'][1],
     )  # fmt: skip
     lists, counts = order.new_empty((blocks, width)), order.new_empty(blocks)
     turns, most_tiles = torch.empty_like(counts, dtype=torch.int8), max(256, 1 << (count - 1).bit_length())
@@ -128,7 +128,7 @@ def _routed(
         routing.route_lists, blocks,
         masses, facts, signals, budgets.words, budgets.words.stride(0), lists, counts, turns, summary_biases,
         budgets.aim * RISK_PER_ERROR, budgets.forced_share, call.heads, call.group, call.queries,
-        exact_tokens(call.keys, budgets.exact_ends), width, tiles.keys, tiles.rows, STRIP, most_tiles,
+        exact_tokens(call.keys, budgets.exact_ends), width, tiles.keys, tiles.rows, most_tiles,
         num_warps=min(8, most_tiles // 256),
     )  # fmt: skip
     query_order = order if call.group == 1 else order.repeat_interleave(call.group, 0)

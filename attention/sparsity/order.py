@@ -18,6 +18,7 @@ from ..kernels.tiles import padded_head_dim
 TILE = 128  # Every kernel's tile of keys divides it.
 OUTLIERS = 128  # At least so many tokens with the most unusual query or key stay exact. No summary can stand for them.
 PIECE = regrouping.PIECE.value
+TUNE = {'survey': (2, 4), 'leaf': (32, 1, 1), 'leaf_to': 256, 'top': (64, 4, 3), 'summaries': 1, 'masses': (8, 2), 'peak': 0.125}
 
 
 def exact_tokens(tokens: int, ends: int) -> int:
@@ -36,7 +37,7 @@ def regrouped(call: Call, ends: int) -> Tensor:
     pieces, other = math.ceil((length - 2 * ends) / PIECE), order.clone()
     start(
         regrouping.regroup_survey, slices * pieces, q, *q.stride(), k, *k.stride(), features, bins, counts,
-        call.kv_heads, call.group, length, ends, call.head_dim, dim, num_warps=8,
+        call.kv_heads, call.group, length, ends, call.head_dim, dim, TUNE['survey'][0], num_warps=TUNE['survey'][1],
     )  # fmt: skip
     whole = (2 * ends, length, 1, 1, length, pieces)
     start(regrouping.regroup_move, slices * pieces, other, order, bins, counts, *whole, first - 2 * ends, num_warps=4)
@@ -45,7 +46,8 @@ def regrouped(call: Call, ends: int) -> Tensor:
         longest = math.ceil(units / runs) * unit
         pieces, slots = math.ceil(longest / PIECE), min(PIECE, 1 << (longest - 1).bit_length())
         programs, step = slices * runs * pieces, (order, other, bins, counts, first, length, units, runs, unit, pieces)
-        start(regrouping.regroup_score, programs, features, *step, dim, slots, pieces == 1, num_warps=4)
+        sampled, warps, stages = TUNE['leaf' if slots <= TUNE['leaf_to'] else 'top']
+        start(regrouping.regroup_score, programs, features, *step, dim, slots, pieces == 1, sampled, num_warps=warps, num_stages=stages)
         if pieces > 1:
             start(regrouping.regroup_move, programs, *step, 0, num_warps=4)
         order, other = other, order
