@@ -22,7 +22,8 @@ function collect(graph, prefix, statuses) {
       return inside;
     }
     if (!(node.comfyClass in KINDS)) return [];
-    statuses.set(node, [...(statuses.get(node) ?? []), statusOf(id)]);
-    return [[KINDS[node.comfyClass], statusOf(id)]];
+    const status = statusOf(id);
+    statuses.set(node, [...(statuses.get(node) ?? []), status]);
+    return [[KINDS[node.comfyClass], status]];
   });
 }

@@ -52,6 +52,10 @@ def test_it_starts_says_so_once_and_hides_nothing(server):
     assert "Another pack sees OSError('DLL load failed')" in server.log()
 
 
+def test_the_doctor_knows_that_it_is_in_effect(server):
+    assert "is in effect: every model gets" in str(server.request("/sagepatch/doctor"))
+
+
 @pytest.mark.parametrize("name", ["wan", "pixart"])
 def test_every_model_gets_checked_attention_and_a_node_overrides_it(server, name):
     flag, node = (server.run(sampling_workflow(name, patches, steps=1)) for patches in ([], [EXACT]))
