@@ -82,9 +82,6 @@ struct Queries {
 
 #define FOR_EACH_ROW UNROLLED (int strip = 0; strip < STRIPS; strip++) UNROLLED (int r = 0; r < 2; r++)
 
-constexpr int AHEAD = PIPE / 8 % 4 * 2, K_AHEAD = PIPE / 32 * 4;
-__constant__ u32 zero;
-INLINE u32 after(u32 result, u32 address) { return address | result & zero; }
 INLINE u32 lane() { return threadIdx.x % 32; }
 INLINE float2 from_pair(u32 pair) { return BF16 ? from_bf16_pair(pair) : from_fp16_pair(pair); }
 INLINE u32 to_pair(float low, float high) { return BF16 ? to_bf16_pair(low, high) : to_fp16_pair(low, high); }
@@ -231,6 +228,8 @@ INLINE void multiply_keys(int first, const Queries& queries, u32 k_tile, u32 (&s
     constexpr int LOADS = QK_STEPS / 2 * KEYS / 8;
     u32 keys[LOADS][4];
     const auto load = [&](int n) { load_operands<DIM>(keys[n], k_tile, n % (KEYS / 8), n / (KEYS / 8) * 2); };
+    constexpr int K_LAG = PIPE & 32 ? 2 : 0;
+    UNROLLED (int n = 0; n < K_LAG; n++) load(n);
     UNROLLED (int step = 0; step < QK_STEPS; step += 2) {
         u32 q[STRIPS][2][4];
         UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int j = 0; j < 2; j++) {
@@ -243,8 +242,7 @@ INLINE void multiply_keys(int first, const Queries& queries, u32 k_tile, u32 (&s
         }
         UNROLLED (int block = 0; block < KEYS / 8; block++) {
             const int n = step / 2 * (KEYS / 8) + block;
-            if (K_AHEAD && n >= K_AHEAD && n % 2 == 0) k_tile = after(scores[first + TOGETHER - 1][(n - K_AHEAD) % (KEYS / 8)][0], k_tile);
-            load(n);
+            if (n + K_LAG < LOADS) load(n + K_LAG);
             const u32* k = keys[n];
             UNROLLED (int j = 0; j < 2; j++) UNROLLED (int strip = first; strip < first + TOGETHER; strip++)
                 mma_s8(scores[strip][block], q[strip][j], k[2 * j], k[2 * j + 1]);
@@ -337,10 +335,9 @@ INLINE void to_operand(const u32 (&scores)[KEYS / 8][4], int r, Line line, u32 (
 
 INLINE void multiply_values(const Probabilities& p, u32 v_tile, Sums& sums) {
     constexpr bool INTO_FP16 = FORM == FP8 || FORM == FP16;
-    constexpr int BLOCKS = DIM / 8, LAG = 0;
+    constexpr int BLOCKS = DIM / 8, LAG = PIPE / 8 % 4;
     u32 v[BLOCKS][PV_STEPS / 2][4], product[BLOCKS][STRIPS][INTO_FP16 ? 2 : 4] = {};
     UNROLLED (int i = 0; i < BLOCKS + 2 * LAG; i++) {
-        if (AHEAD && i >= AHEAD && i % 2 == 0) v_tile = after(__float_as_uint(sums.out[STRIPS - 1][i - AHEAD][3]), v_tile);
         if (i < BLOCKS) UNROLLED (int step = 0; step < PV_STEPS; step += 2)
             load_operands<V_ROW_BYTES>(v[i][step / 2], v_tile, i, step);
         if (const int block = i - LAG; block >= 0 && block < BLOCKS) {

@@ -57,6 +57,7 @@ def macros(dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) 
 
 def cubin(generation: int, dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) -> bytes:
     options = [f"-arch=sm_{generation}", "-std=c++17", *macros(dtype, dim, fp8, tiles, listed)]
+    options += ["--ptxas-options=-O1"] * (tiles.tuning[3] >= 100)
     return nvrtc.compile_to_cubin(SOURCE, options)
 
 

@@ -2,20 +2,31 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from sagepatch.attention.kernels import launch
+from sagepatch.attention.kernels import launch, mma_launch
 from sagepatch.attention.kernels.tiles import multiplies_fp8
+from support import sass
+from support.mma import FORMS
+from support.tensors import INT8_PV
 
 SCRIPT = Path(__file__).parents[1] / "support" / "compile_ahead.py"
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 # The Hopper kernel parks addresses on the stack between blocks of queries. An accumulator there is 192 bytes more.
 SPILLED_BYTES = {"hopper": 320}
 PORTABLE_SPILL = 0 if launch.TRITON >= (3, 6) else 48  # What Triton 3.4 leaves, at its worst.
+# Each form's second product, and the most instructions for a score in its inner loop.
+MMA_PRODUCTS = {
+    INT8_PV: ("IMMA.16832.U8.U8", 12.5),
+    "triton_int8/mma": ("HMMA.16816.F16", 17),
+    "triton_fp8/mma": ("QMMA.16832.F16.E4M3.E4M3", 14),
+}
 
 
 def compiled(*cases):
@@ -46,3 +57,20 @@ def test_the_largest_call_fits_a_geforce_cards_shared_memory():
     kernels = compiled([86, False, 256, "fp32 full causal lse"], [89, True, 256, "fp32 full causal lse"])
     assert {kernel["case"][0] for kernel in kernels} == {86, 89}
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[86] * 1024
+
+
+@pytest.mark.parametrize("generation", [80, 86, 89, 120])
+@pytest.mark.parametrize("form", FORMS)
+def test_the_mma_kernels_instructions_registers_and_shared_memory(form, generation):
+    fp8, tiles = FORMS[form]
+    if fp8 and generation < 89:
+        pytest.skip("no FP8")
+    product, most_a_score = MMA_PRODUCTS[form]
+    for dtype, dim, listed in ((torch.bfloat16, 128, False), (torch.bfloat16, 128, True), (torch.float16, 64, False)):
+        cubin = mma_launch.cubin(generation, dtype, dim, fp8, tiles, listed)
+        usage, loop = sass.dump(cubin, "-res-usage"), sass.inner_loop(cubin)
+        assert {name for name in loop if "MMA" in name} == {"IMMA.16832.S8.S8", product}
+        assert re.search(r"STACK:(\d+)", usage)[1] == "0", (dim, listed, usage)
+        assert mma_launch.shared_bytes(dim, fp8, tiles) <= SHARED_KIB[86] * 1024
+        scores_a_lane = tiles.rows * tiles.keys / (32 * tiles.warps)
+        assert generation == 80 or len(loop) / scores_a_lane <= most_a_score, (dim, listed)

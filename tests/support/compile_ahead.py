@@ -6,9 +6,7 @@ Runs in a process of its own, since the tests' process has Triton's interpreter 
 import json
 import re
 import runpy
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +18,9 @@ from triton.runtime.jit import JITFunction
 runpy.run_path(str(Path(__file__).parents[2] / "__init__.py"))["_import"]("attention")
 from sagepatch.attention.call import Call  # noqa: E402
 from sagepatch.attention.kernels import launch, redo  # noqa: E402
+from sagepatch.attention.kernels.tiles import mma_tiles, portable_tiles  # noqa: E402
+
+dump = runpy.run_path(str(Path(__file__).with_name("sass.py")))["dump"]
 
 
 class AbsentGpu:
@@ -37,11 +38,7 @@ class AbsentGpu:
 
 
 def usage(kernel):
-    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        text = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
+    text = dump(kernel.asm["cubin"], "-res-usage")
     return {
         "registers": int(re.search(r"REG:(\d+)", text)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", text)[1]),
@@ -58,11 +55,15 @@ def compile_case(generation, fp8, head_dim, options):
     JITFunction.__getitem__ = lambda self, grid: (
         lambda *args, **kwargs: compiled.append(self.run(*args, grid=grid, warmup=True, **kwargs))
     )
+    launch.attend_with_mma = lambda *arguments: None  # NVRTC compiles that one; its packing is Triton's.
     q = torch.zeros(1, 300, 2, head_dim, dtype=torch.float32 if "fp32" in options else torch.bfloat16)
     mask = torch.ones(1, 1, 300, 300, dtype=torch.bool) if "full" in options else None
     mask = torch.ones(1, 1, 1, 300, dtype=q.dtype) if "keys" in options else mask
     call = Call(q, q, q, mask, 0.1, "causal" in options, "lse" in options)
-    for tiles in launch.tiles_for(call, divmod(generation, 10), fp8):
+    offered = launch.tiles_for(call, divmod(generation, 10), fp8)
+    offered += portable_tiles(divmod(generation, 10), head_dim, fp8, launch.TRITON)
+    offered += (mma_tiles(integer_values=True),) * (not fp8 and not options)
+    for tiles in dict.fromkeys(offered):
         out, _ = launch.quantised_attention(call, fp8, tiles)
         if not options:
             flag = torch.zeros(1, dtype=torch.int32)
