@@ -1,6 +1,6 @@
 // The attention kernel for cards whose matrix instruction is mma.sync. docs/kernels.md has the method.
 //
-// mma_launch.py defines FORM, BF16, DIM, KEYS, WARPS, STRIPS and LISTED. A "strip" is the 16 queries of one matrix
+// mma_launch.py defines FORM, BF16, DIM, WARPS, STRIPS, PROGRAMS and LISTED. A "strip" is the 16 queries of one matrix
 // instruction, of which a lane holds two rows: r = 0 and 1. Scores are in base 2.
 
 #include "mma_ptx.cuh"
@@ -28,13 +28,14 @@ struct Arguments {
     float log2_scale;
 };
 
-constexpr int THREADS = 32 * WARPS, ROWS = 16 * STRIPS * WARPS;
-constexpr int V_ROW_BYTES = KEYS * (FORM >= FP16 ? 2 : 1);
-constexpr int K_BYTES = KEYS * DIM, V_BYTES = DIM * V_ROW_BYTES, INFO_BYTES = 16;
-constexpr int TOGETHER = PIPE & 4 ? 1 : STRIPS;
+constexpr int THREADS = 32 * WARPS, ROWS = 16 * STRIPS * WARPS, KEYS = 64;
+constexpr bool INTO_FP16 = FORM == FP8 || FORM == FP16;
+constexpr int V_ROW_BYTES = KEYS * (FORM >= FP16 ? 2 : 1), K_BYTES = KEYS * DIM, V_BYTES = DIM * V_ROW_BYTES;
 constexpr int QK_STEPS = DIM / 32, PV_STEPS = V_ROW_BYTES / 32;
 constexpr int KEY_BIASES = 4;  // Where they start in a tile's metadata, as in packing.py.
-constexpr int STAGE_BYTES = K_BYTES + V_BYTES + 256;
+// Places in shared memory, after K's tile. With two strips, the registers have no room for Q.
+constexpr int AT_V = K_BYTES, AT_INFO = AT_V + V_BYTES, AT_Q = AT_INFO + 128;
+constexpr bool Q_IS_SHARED = STRIPS > 1;
 
 constexpr float LOWEST_MAX = -1e30f, SCALE_FLOOR = 1e-35f;
 // An integer added to these bits is added to the float, so scores need no conversion.
@@ -54,30 +55,32 @@ struct TileInfo {
     float k_scale, v_scale, is_biased, unused;
 };
 
-// What a lane has summed over the tiles so far, relative to 2^reference and to v_reference.
+// What a lane has summed over the tiles so far, relative to 2^reference and to a V scale of 1 / v_inverse.
 struct Sums {
     float out[STRIPS][DIM / 8][4];
     float probability[STRIPS][2];
     float zero_point[STRIPS][2];  // INT8 values are stored plus 128. This times 128 is what that has added to `out`.
-#if PIPE & 1
-    float (*reference)[2];
-#else
     float reference[STRIPS][2];
-#endif
-    float v_inverse[STRIPS];
+    float v_inverse;
 };
 
+// A tile's probabilities as the second product's left operand, each row relative to its own highest score, and the
+// weight with which each row of that product enters the sums.
+struct Probabilities {
+    u32 operand[STRIPS][PV_STEPS][4];
+    float weight[STRIPS][2];
+};
+
+extern __shared__ __align__(256) char shared[];
+
 struct Queries {
-#if Q_SHARED
-    uint4* bytes;
-#else
-    u32 bytes[STRIPS][QK_STEPS][4];
-#endif
-#if PIPE & 2
-    float (*scale)[2];
-#else
+    uint4 held[STRIPS][QK_STEPS];
     float scale[STRIPS][2];
-#endif
+
+    INLINE uint4& operand(int strip, int step) {
+        if (Q_IS_SHARED) return ((uint4*)(shared + AT_Q))[(strip * QK_STEPS + step) * THREADS + threadIdx.x];
+        return held[strip][step];
+    }
 };
 
 #define FOR_EACH_ROW UNROLLED (int strip = 0; strip < STRIPS; strip++) UNROLLED (int r = 0; r < 2; r++)
@@ -106,6 +109,7 @@ template <int ROW_BYTES> INLINE u32 swizzled(u32 row, u32 chunk) {
 INLINE constexpr u32 row_of(u32 channel) { return channel & ~30 | (channel & 6) << 2 | (channel & 24) >> 2; }
 
 template <int HEIGHT, int ROW_BYTES, bool IS_V> INLINE void copy_tile(u32 to, const char* from) {
+    to += __cvta_generic_to_shared(shared);
     constexpr int CHUNKS = ROW_BYTES / 16, ROWS_AT_ONCE = THREADS / CHUNKS;
     const u32 row = threadIdx.x / CHUNKS, own = swizzled<ROW_BYTES>(IS_V ? row_of(row) : row, threadIdx.x % CHUNKS);
     UNROLLED (int first = 0; first < HEIGHT; first += ROWS_AT_ONCE) {
@@ -114,18 +118,20 @@ template <int HEIGHT, int ROW_BYTES, bool IS_V> INLINE void copy_tile(u32 to, co
     }
 }
 
-INLINE void copy_keys(const Arguments& a, u32 stage, u32 tile) {
-    copy_tile<KEYS, DIM, false>(stage, a.k + (i64)tile * K_BYTES);
-    if (threadIdx.x == 0) copy_16_bytes(stage + K_BYTES + V_BYTES, a.metadata + (i64)tile * (KEY_BIASES + KEYS));
+INLINE void copy_keys(const Arguments& a, u32 tile) {
+    copy_tile<KEYS, DIM, false>(0, a.k + (i64)tile * K_BYTES);
+    const float* info = a.metadata + (i64)tile * (KEY_BIASES + KEYS);
+    if (threadIdx.x == 0) copy_16_bytes(__cvta_generic_to_shared(shared) + AT_INFO, info);
 }
 
-INLINE void copy_values(const Arguments& a, u32 stage, u32 tile) {
-    copy_tile<DIM, V_ROW_BYTES, true>(stage + K_BYTES, a.v + (i64)tile * V_BYTES);
+INLINE void copy_values(const Arguments& a, u32 tile) {
+    copy_tile<DIM, V_ROW_BYTES, true>(AT_V, a.v + (i64)tile * V_BYTES);
 }
 
 // The right operands of two steps of a product, for the eight columns of `block`.
 template <int ROW_BYTES> INLINE void load_operands(u32 (&b)[4], u32 tile, int block, int step) {
-    load_matrices(b, (tile ^ step * 32) + block * 8 * ROW_BYTES);
+    const u32 own = swizzled<ROW_BYTES>(lane() % 8, lane() / 8) ^ step * 32;
+    load_matrices(b, __cvta_generic_to_shared(shared) + own + tile + block * 8 * ROW_BYTES);
 }
 
 // The program's queries: which head, and which row each lane holds.
@@ -211,79 +217,28 @@ INLINE void quantise_queries(const Arguments& a, const Place& place, Queries& qu
                 bytes[g / 2][g % 2 * 2 + r] = to_s8(x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor);
             }
         }
-        UNROLLED (int step = 0; step < QK_STEPS; step++) {
-#if Q_SHARED
-            queries.bytes[(strip * QK_STEPS + step) * THREADS] = {bytes[step][0], bytes[step][1], bytes[step][2], bytes[step][3]};
-#else
-            UNROLLED (int i = 0; i < 4; i++) queries.bytes[strip][step][i] = bytes[step][i];
-#endif
-        }
+        UNROLLED (int step = 0; step < QK_STEPS; step++)
+            queries.operand(strip, step) = {bytes[step][0], bytes[step][1], bytes[step][2], bytes[step][3]};
     }
 }
 
 // Each score comes out as the bits of ROUNDER + score.
-INLINE void multiply_keys(int first, const Queries& queries, u32 k_tile, u32 (&scores)[STRIPS][KEYS / 8][4]) {
-    UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int i = 0; i < KEYS / 2; i++)
+template <class F> INLINE void multiply_keys(Queries& queries, u32 (&scores)[STRIPS][KEYS / 8][4], F beside) {
+    UNROLLED (int strip = 0; strip < STRIPS; strip++) UNROLLED (int i = 0; i < KEYS / 2; i++)
         scores[strip][i / 4][i % 4] = ROUNDER_BITS;
-    constexpr int LOADS = QK_STEPS / 2 * KEYS / 8;
-    u32 keys[LOADS][4];
-    const auto load = [&](int n) { load_operands<DIM>(keys[n], k_tile, n % (KEYS / 8), n / (KEYS / 8) * 2); };
-    constexpr int K_LAG = PIPE & 32 ? 2 : 0;
-    UNROLLED (int n = 0; n < K_LAG; n++) load(n);
     UNROLLED (int step = 0; step < QK_STEPS; step += 2) {
-        u32 q[STRIPS][2][4];
-        UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int j = 0; j < 2; j++) {
-#if Q_SHARED
-            const uint4 x = queries.bytes[(strip * QK_STEPS + step + j) * THREADS];
-            q[strip][j][0] = x.x, q[strip][j][1] = x.y, q[strip][j][2] = x.z, q[strip][j][3] = x.w;
-#else
-            UNROLLED (int i = 0; i < 4; i++) q[strip][j][i] = queries.bytes[strip][step + j][i];
-#endif
-        }
+        uint4 q[STRIPS][2];
+        UNROLLED (int i = 0; i < 2 * STRIPS; i++) q[i / 2][i % 2] = queries.operand(i / 2, step + i % 2);
         UNROLLED (int block = 0; block < KEYS / 8; block++) {
-            const int n = step / 2 * (KEYS / 8) + block;
-            if (n + K_LAG < LOADS) load(n + K_LAG);
-            const u32* k = keys[n];
-            UNROLLED (int j = 0; j < 2; j++) UNROLLED (int strip = first; strip < first + TOGETHER; strip++)
-                mma_s8(scores[strip][block], q[strip][j], k[2 * j], k[2 * j + 1]);
+            u32 k[4];
+            load_operands<DIM>(k, 0, block, step);
+            UNROLLED (int j = 0; j < 2; j++) UNROLLED (int strip = 0; strip < STRIPS; strip++) {
+                const uint4 x = q[strip][j];
+                mma_s8(scores[strip][block], {x.x, x.y, x.z, x.w}, k[2 * j], k[2 * j + 1]);
+            }
         }
+        if (step == 0) beside();
     }
-}
-
-// Moves the references up to this tile, and the sums with them. After the first tile that is rare.
-INLINE void move_references(int first, Sums& sums, const float (&top)[STRIPS][2], float v_scale) {
-    const float v_inverse = fminf(sums.v_inverse[first], reciprocal(v_scale)), v_decay = v_inverse * reciprocal(sums.v_inverse[first]);
-    UNROLLED (int strip = first; strip < first + TOGETHER; strip++) sums.v_inverse[strip] = v_inverse;
-    UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int r = 0; r < 2; r++) {
-        const float reference = fmaxf(sums.reference[strip][r], top[strip][r]);
-        const float decay = power_of_two(sums.reference[strip][r] - reference);
-        __syncwarp();
-        sums.reference[strip][r] = reference;
-        sums.probability[strip][r] *= decay;
-        sums.zero_point[strip][r] *= decay * v_decay;
-        UNROLLED (int i = 0; i < DIM / 4; i++) sums.out[strip][i / 2][2 * r + i % 2] *= decay * v_decay;
-    }
-}
-
-// A tile's probabilities as the second product's left operand, each row relative to its own highest score, and the
-// weight with which each row of that product enters the sums.
-struct Probabilities {
-    u32 operand[STRIPS][PV_STEPS][4];
-    float weight[STRIPS][2];
-};
-
-INLINE float sum_of_row(const u32 (&operand)[PV_STEPS][4], int r) {
-    if constexpr (FORM == FP8) {  // By a product with a quarter for each key, since every lane of the quad gets the whole sum.
-        u32 quarters[2] = {};
-        UNROLLED (int step = 0; step < PV_STEPS; step++) mma_fp8(quarters, operand[step], 0x28282828, 0x28282828);
-        return from_fp16_pair(quarters[r]).x;
-    }
-    u32 sum = FORM == INT8 ? add_bytes(operand[0][r], 0) : operand[0][r];
-    UNROLLED (int i = 1; i < 2 * PV_STEPS; i++) {
-        const u32 word = operand[i / 2][i % 2 * 2 + r];
-        sum = FORM == INT8 ? add_bytes(word, sum) : add_fp16_pairs(word, sum);
-    }
-    return FORM == INT8 ? __uint_as_float(sum) : from_fp16_pair(sum).x + from_fp16_pair(sum).y;
 }
 
 // A row's highest score in a tile, and the line that takes its scores to exponents whose largest is HEADROOM. With FP8
@@ -319,77 +274,66 @@ INLINE Line add_biases(u32 (&scores)[KEYS / 8][4], int r, float scale, const flo
     return {top, 1, FORM == FP8 ? 0 : PEAK};
 }
 
-INLINE void to_operand(const u32 (&scores)[KEYS / 8][4], int r, Line line, u32 (&operand)[PV_STEPS][4]) {
-    float p[KEYS / 4];
-    UNROLLED (int i = 0; i < KEYS / 4; i++) {
-        p[i] = __uint_as_float(scores[i / 2][2 * r + i % 2]) * line.slope + line.offset;
-        if (FORM != FP8) p[i] = power_of_two(p[i]);
-    }
-    UNROLLED (int i = 0; i < 2 * PV_STEPS; i++) {
-        u32& word = operand[i / 2][i % 2 * 2 + r];
-        if constexpr (FORM >= FP16) word = to_fp16_pair(p[2 * i], p[2 * i + 1]);
-        else if constexpr (FORM == INT8 && VIA_HALF) word = __byte_perm(to_fp16_pair(p[4 * i], p[4 * i + 1]), to_fp16_pair(p[4 * i + 2], p[4 * i + 3]), 0x6420);
-        else word = to_u8(p[4 * i], p[4 * i + 1], p[4 * i + 2], p[4 * i + 3]);
+// Moves the references up to this tile, and the sums with them. After the first tile that is rare.
+INLINE void move_references(Sums& sums, const Line (&lines)[STRIPS][2], float v_scale, Probabilities& pending) {
+    const float v_inverse = fminf(sums.v_inverse, reciprocal(v_scale));
+    const float v_decay = v_inverse * reciprocal(sums.v_inverse);
+    sums.v_inverse = v_inverse;
+    FOR_EACH_ROW {
+        const float reference = fmaxf(sums.reference[strip][r], lines[strip][r].top);
+        const float decay = power_of_two(sums.reference[strip][r] - reference);
+        sums.reference[strip][r] = reference;
+        sums.probability[strip][r] *= decay;
+        sums.zero_point[strip][r] *= decay * v_decay;
+        if (DEFER) pending.weight[strip][r] *= decay * v_decay;
+        UNROLLED (int i = 0; i < DIM / 4; i++) sums.out[strip][i / 2][2 * r + i % 2] *= decay * v_decay;
     }
 }
 
-INLINE void multiply_values(const Probabilities& p, u32 v_tile, Sums& sums) {
-    constexpr bool INTO_FP16 = FORM == FP8 || FORM == FP16;
-    constexpr int BLOCKS = DIM / 8, LAG = PIPE / 8 % 4;
-    u32 v[BLOCKS][PV_STEPS / 2][4], product[BLOCKS][STRIPS][INTO_FP16 ? 2 : 4] = {};
-    UNROLLED (int i = 0; i < BLOCKS + 2 * LAG; i++) {
-        if (i < BLOCKS) UNROLLED (int step = 0; step < PV_STEPS; step += 2)
-            load_operands<V_ROW_BYTES>(v[i][step / 2], v_tile, i, step);
-        if (const int block = i - LAG; block >= 0 && block < BLOCKS) {
-            UNROLLED (int step = 0; step < PV_STEPS; step++) UNROLLED (int strip = 0; strip < STRIPS; strip++) {
-                const u32* b = v[block][step / 2] + step % 2 * 2;
-                MULTIPLY(product[block][strip], p.operand[strip][step], b[0], b[1]);
-            }
+// Word `word` of row r's probabilities.
+INLINE u32 to_probabilities(const u32 (&scores)[KEYS / 8][4], int r, Line line, int word) {
+    constexpr int COUNT = FORM >= FP16 ? 2 : 4;
+    float p[4];
+    UNROLLED (int i = 0; i < COUNT; i++) {
+        p[i] = __uint_as_float(scores[(COUNT * word + i) / 2][2 * r + i % 2]) * line.slope + line.offset;
+        if (FORM != FP8) p[i] = power_of_two(p[i]);
+    }
+    if constexpr (FORM == INT8 && VIA_HALF) return __byte_perm(to_fp16_pair(p[0], p[1]), to_fp16_pair(p[2], p[3]), 0x6420);
+    return COUNT == 2 ? to_fp16_pair(p[0], p[1]) : to_u8(p[0], p[1], p[2], p[3]);
+}
+
+INLINE float sum_of_row(const u32 (&operand)[PV_STEPS][4], int r) {
+    if constexpr (FORM == FP8) {  // By a product with a quarter for each key, since every lane of the quad gets the whole sum.
+        u32 quarters[2] = {};
+        UNROLLED (int step = 0; step < PV_STEPS; step++) mma_fp8(quarters, operand[step], 0x28282828, 0x28282828);
+        return from_fp16_pair(quarters[r]).x;
+    }
+    u32 sum = FORM == INT8 ? add_bytes(operand[0][r], 0) : operand[0][r];
+    UNROLLED (int i = 1; i < 2 * PV_STEPS; i++) {
+        const u32 word = operand[i / 2][i % 2 * 2 + r];
+        sum = FORM == INT8 ? add_bytes(word, sum) : add_fp16_pairs(word, sum);
+    }
+    return FORM == INT8 ? __uint_as_float(sum) : from_fp16_pair(sum).x + from_fp16_pair(sum).y;
+}
+
+template <class F> INLINE void multiply_values(const Probabilities& p, Sums& sums, F beside) {
+    UNROLLED (int block = 0; block < DIM / 8; block++) {
+        u32 product[STRIPS][INTO_FP16 ? 2 : 4] = {};
+        UNROLLED (int step = 0; step < PV_STEPS; step += 2) {
+            u32 v[4];
+            load_operands<V_ROW_BYTES>(v, AT_V, block, step);
+            UNROLLED (int j = 0; j < 2; j++) UNROLLED (int strip = 0; strip < STRIPS; strip++)
+                MULTIPLY(product[strip], p.operand[strip][step + j], v[2 * j], v[2 * j + 1]);
         }
-        if (const int block = i - 2 * LAG; block >= 0) FOR_EACH_ROW {
-            const u32* c = product[block][strip];
-            const float2 x = INTO_FP16 ? from_fp16_pair(c[r]) : float2{__uint_as_float(c[2 * r]), __uint_as_float(c[2 * r + 1])};
+        beside(block);
+        FOR_EACH_ROW {
+            const u32* c = product[strip];
+            float2 x = from_fp16_pair(c[r]);
+            if constexpr (!INTO_FP16) x = {__uint_as_float(c[2 * r]), __uint_as_float(c[2 * r + 1])};
             sums.out[strip][block][2 * r] += x.x * p.weight[strip][r];
             sums.out[strip][block][2 * r + 1] += x.y * p.weight[strip][r];
         }
     }
-}
-
-template <class Biases, class Between>
-INLINE void attend_tile(const Queries& queries, u32 stage, TileInfo info, Biases biases, Sums& sums, Between between) {
-    Probabilities p;
-    UNROLLED (int first = 0; first < STRIPS; first += TOGETHER) {
-    u32 scores[STRIPS][KEYS / 8][4];
-    multiply_keys(first, queries, stage + swizzled<DIM>(lane() % 8, lane() / 8), scores);
-    float top[STRIPS][2];
-    Line line[STRIPS][2];
-    bool outgrown = info.v_scale * sums.v_inverse[first] > VALUE_SLACK;
-    if (__builtin_expect(info.is_biased != 0, 0)) {
-        const float2* from = (const float2*)biases() + threadIdx.x % 4;
-        UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int r = 0; r < 2; r++) line[strip][r] = add_biases(scores[strip], r, queries.scale[strip][r] * info.k_scale, from);
-    } else {
-        UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int r = 0; r < 2; r++) line[strip][r] = fit_line(scores[strip], r, queries.scale[strip][r] * info.k_scale);
-    }
-    float lead[STRIPS][2];
-    UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int r = 0; r < 2; r++) top[strip][r] = line[strip][r].top, lead[strip][r] = top[strip][r] - sums.reference[strip][r], outgrown |= lead[strip][r] > SCORE_SLACK;
-    if (__builtin_expect(__any_sync(WHOLE_WARP, outgrown), 0)) {
-        move_references(first, sums, top, info.v_scale);
-        UNROLLED (int strip = first; strip < first + TOGETHER; strip++) UNROLLED (int r = 0; r < 2; r++) lead[strip][r] = fminf(lead[strip][r], 0) + 0 * lead[strip][r];
-    }
-    if (first + TOGETHER == STRIPS) between();
-    UNROLLED (int strip = first; strip < first + TOGETHER; strip++) {
-        UNROLLED (int r = 0; r < 2; r++) to_operand(scores[strip], r, line[strip][r], p.operand[strip]);
-        UNROLLED (int r = 0; r < 2; r++) {
-            float weight = lead[strip][r];
-            weight = power_of_two(FORM == INT8 ? weight + WEIGHT_SHIFT : weight);
-            const float sum = sum_of_row(p.operand[strip], r);
-            p.weight[strip][r] = weight * (info.v_scale * sums.v_inverse[first]);
-            sums.probability[strip][r] += sum * weight;
-            if (FORM == INT8) sums.zero_point[strip][r] += sum * p.weight[strip][r];
-        }
-    }
-    }
-    multiply_values(p, stage + K_BYTES + swizzled<V_ROW_BYTES>(lane() % 8, lane() / 8), sums);
 }
 
 INLINE void store_rows(const Arguments& a, const Place& place, const Sums& sums) {
@@ -408,7 +352,7 @@ INLINE void store_rows(const Arguments& a, const Place& place, const Sums& sums)
             u32 pairs[4];
             UNROLLED (int j = 0; j < 4; j++) {
                 const float* x = sums.out[strip][4 * g + j] + 2 * r;
-                float2 scales = {reciprocal(sums.v_inverse[strip]), reciprocal(sums.v_inverse[strip])};
+                float2 scales = {reciprocal(sums.v_inverse), reciprocal(sums.v_inverse)};
                 if (FORM == INT8 && a.channel_scales) {
                     const float2 own = __ldg((const float2*)(channel_scales + channel) + j);
                     scales.x *= own.x, scales.y *= own.y;
@@ -429,59 +373,79 @@ INLINE void store_rows(const Arguments& a, const Place& place, const Sums& sums)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, PROGRAMS) attend_mma(const Arguments a) {
-    extern __shared__ __align__(256) char shared[];
-    const u32 first_stage = __cvta_generic_to_shared(shared);
     const Place place(a);
     const u32 first_tile = place.slice / a.group * a.key_tiles;
     const int* list = a.tile_lists + (i64)place.block * a.list_length;
     const int count = LISTED ? a.tile_counts[place.block] : a.key_tiles;
     if (count == 0) return;
-    const auto tile_at = [&](int index) { return !LISTED ? index : index < count ? __ldg(list + index) : 0; };
+    const auto tile_at = [&](int index) { return LISTED ? __ldg(list + min(index, count - 1)) : min(index, count - 1); };
 
-    int tile = tile_at(0), next = tile_at(1);
-    copy_keys(a, first_stage, first_tile + tile);
-    if (STAGES == 2) copy_values(a, first_stage, first_tile + tile);
+    int tile = tile_at(0), previous = tile;
+    copy_keys(a, first_tile + tile);
     Queries queries;
-#if Q_SHARED
-    queries.bytes = (uint4*)(shared + STAGES * STAGE_BYTES) + threadIdx.x;
-#endif
-    float (*rows)[2] = (float (*)[2])(shared + STAGES * STAGE_BYTES + Q_SHARED * ROWS * DIM) + threadIdx.x / 4 * STRIPS;
-#if PIPE & 2
-    queries.scale = rows + ROWS / 2;
-#endif
     quantise_queries(a, place, queries);
     Sums sums = {};
-#if PIPE & 1
-    sums.reference = rows;
-#endif
-    UNROLLED (int i = 0; i < STRIPS; i++) sums.v_inverse[i] = 1 / SCALE_FLOOR;
-    UNROLLED (int i = 0; i < 2 * STRIPS; i++) sums.reference[i / 2][i % 2] = LOWEST_MAX;
+    sums.v_inverse = 1 / SCALE_FLOOR;
+    FOR_EACH_ROW sums.reference[strip][r] = LOWEST_MAX;
+    Probabilities pending = {};
 
     int index = 0;
     do {
-        const u32 offset = STAGES == 2 ? index % 2 * STAGE_BYTES : 0, stage = first_stage + offset;
         await_copies();
-        TileInfo info = *(const TileInfo*)(shared + offset + K_BYTES + V_BYTES);
-        if (STAGES == 1) copy_values(a, stage, first_tile + tile);
-        if (STAGES == 2 && index + 1 < count) {
-            copy_keys(a, first_stage + STAGE_BYTES - offset, first_tile + next);
-            copy_values(a, first_stage + STAGE_BYTES - offset, first_tile + next);
-        }
-        const auto between = [&] {
-            if (STAGES == 2) return;
-            await_copies();
-            if (index + 1 < count) copy_keys(a, stage, first_tile + next);
-        };
-        const int after_next = tile_at(index + 2);
+        const int next = tile_at(index + 1);
+        if (!LATE) copy_values(a, first_tile + (DEFER ? previous : tile));
+        u32 scores[STRIPS][KEYS / 8][4];
+        multiply_keys(queries, scores, [&] { if (LATE) copy_values(a, first_tile + (DEFER ? previous : tile)); });
+        const TileInfo info = *(const TileInfo*)(shared + AT_INFO);
+
+        Line lines[STRIPS][2];
         const bool is_summary = LISTED && a.summary_biases && tile >= a.first_summary;
-        if (is_summary) info.is_biased = 1;
-        const auto biases = [&] {
+        if (__builtin_expect(is_summary || info.is_biased != 0, 0)) {
             const i64 summary = (i64)place.block * (a.key_tiles - a.first_summary) + tile - a.first_summary;
             const float* own = a.metadata + (i64)(first_tile + tile) * (KEY_BIASES + KEYS) + KEY_BIASES;
-            return is_summary ? a.summary_biases + summary * KEYS : own;
+            const float2* biases = (const float2*)(is_summary ? a.summary_biases + summary * KEYS : own) + lane() % 4;
+            FOR_EACH_ROW lines[strip][r] = add_biases(scores[strip], r, queries.scale[strip][r] * info.k_scale, biases);
+        } else {
+            FOR_EACH_ROW lines[strip][r] = fit_line(scores[strip], r, queries.scale[strip][r] * info.k_scale);
+        }
+        bool outgrown = info.v_scale * sums.v_inverse > VALUE_SLACK;
+        FOR_EACH_ROW outgrown |= lines[strip][r].top - sums.reference[strip][r] > SCORE_SLACK;
+        if (__builtin_expect(__any_sync(WHOLE_WARP, outgrown), 0)) move_references(sums, lines, info.v_scale, pending);
+
+        Probabilities p;
+        constexpr int WORDS = STRIPS * PV_STEPS * 4;
+        const auto fill = [&](int i) {
+            const int strip = i / (PV_STEPS * 4), step = i / 4 % PV_STEPS, r = i % 2;
+            p.operand[strip][step][i % 4] = to_probabilities(scores[strip], r, lines[strip][r], 2 * step + i % 4 / 2);
         };
-        attend_tile(queries, stage, info, biases, sums, between);
-        tile = LISTED ? next : index + 1, next = LISTED ? after_next : index + 2;
+        if (!DEFER) UNROLLED (int i = 0; i < WORDS * EARLY / 2; i++) fill(i);
+        await_copies();
+        if (!LATE) copy_keys(a, first_tile + next);
+        if (DEFER) {
+            multiply_values(pending, sums, [&](int block) {
+                if (LATE && block == 1) copy_keys(a, first_tile + next);
+                UNROLLED (int i = block * WORDS / (DIM / 8); i < (block + 1) * WORDS / (DIM / 8); i++) fill(i);
+            });
+        } else {
+            UNROLLED (int i = WORDS * EARLY / 2; i < WORDS; i++) fill(i);
+        }
+        FOR_EACH_ROW {
+            float weight = lines[strip][r].top - sums.reference[strip][r];
+            weight = power_of_two(FORM == INT8 ? weight + WEIGHT_SHIFT : weight);
+            const float sum = sum_of_row(p.operand[strip], r);
+            p.weight[strip][r] = weight * (info.v_scale * sums.v_inverse);
+            sums.probability[strip][r] += sum * weight;
+            if (FORM == INT8) sums.zero_point[strip][r] += sum * p.weight[strip][r];
+        }
+        if (DEFER) pending = p;
+        else multiply_values(p, sums, [&](int block) { if (LATE && block == 1) copy_keys(a, first_tile + next); });
+        previous = tile, tile = next;
     } while (++index < count);
+    await_copies();
+    if (DEFER) {
+        copy_values(a, first_tile + previous);
+        await_copies();
+        multiply_values(pending, sums, [](int) {});
+    }
     store_rows(a, Place(a), sums);
 }

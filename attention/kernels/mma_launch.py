@@ -34,8 +34,8 @@ DENSE = (None, None, None, 0, None, None)
 
 
 def shared_bytes(dim: int, fp8: bool, tiles: Tiles) -> int:
-    stage = tiles.keys * dim * (2 if fp8 or tiles.integer_values else 3) + 256
-    return tiles.stages * stage + tiles.rows * dim * tiles.tuning[1] + 8 * tiles.rows
+    queries = tiles.rows * dim if tiles.rows > 16 * tiles.warps else 0
+    return tiles.keys * dim * (2 if fp8 or tiles.integer_values else 3) + 128 + queries
 
 
 def macros(dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) -> list[str]:
@@ -45,19 +45,17 @@ def macros(dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) 
         "MULTIPLY": {"INT8": "mma_u8", "FP8": "mma_fp8"}.get(form, "mma_fp16"),
         "BF16": int(dtype == torch.bfloat16),
         "DIM": dim,
-        "KEYS": tiles.keys,
         "WARPS": tiles.warps,
         "STRIPS": tiles.rows // tiles.warps // 16,
-        "STAGES": tiles.stages,
         "LISTED": int(listed),
-        **dict(zip(("PROGRAMS", "Q_SHARED", "VIA_HALF", "PIPE"), (*tiles.tuning[:3], tiles.tuning[3] % 100), strict=True)),
+        **dict(zip(("PROGRAMS", "DEFER", "LATE", "EARLY", "VIA_HALF"), tiles.tuning, strict=False)),
     }
     return [f"-D{name}={value}" for name, value in macros.items()]
 
 
 def cubin(generation: int, dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) -> bytes:
     options = [f"-arch=sm_{generation}", "-std=c++17", *macros(dtype, dim, fp8, tiles, listed)]
-    options += ["--ptxas-options=-O1"] * (tiles.tuning[3] >= 100)
+    options += ["--ptxas-options=-O1"] * (tiles.tuning[5] == 1)
     return nvrtc.compile_to_cubin(SOURCE, options)
 
 

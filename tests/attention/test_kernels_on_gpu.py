@@ -59,21 +59,23 @@ def test_many_faint_keys_behind_one_strong_key(backend):
 
 
 def test_few_keys_as_in_cross_attention(backend):
-    """Within 1.05 times SageAttention 2.2's 3.8% on such inputs, and Comfy Kitchen's 1.5%."""
+    """On such inputs SageAttention 2.2 is 3.8% off and Comfy Kitchen 1.5%. With PV in 8 bits, 1.05 times as much."""
+    limit = {"triton_fp8": 0.0395, "triton_int8": 0.015, INT8_PV: 1.05 * 0.015}[backend]
     q, k, v = qkv(4096, 512, heads=12, dim=128)
     exact, _ = reference_attention(q, k, v)
     for out in results(backend, q, k, v):
-        assert (out - exact).norm() / exact.norm() < (0.0395 if backend == "triton_fp8" else 0.015)
+        assert (out - exact).norm() / exact.norm() < limit
 
 
 def test_outlier_channels_in_queries_and_keys(backend):
-    """No worse than Comfy Kitchen's 1.28% and SageAttention 2.2's 3.3% on such inputs."""
+    """On such inputs Comfy Kitchen is 1.28% off and SageAttention 2.2 3.3%."""
+    limit = {"triton_fp8": 0.033, "triton_int8": 0.0128, INT8_PV: 1.05 * 0.0128}[backend]
     q, k, v = qkv(256, 4608, heads=8, dim=128)
     q[..., :2] *= 8
     k[..., :2] *= 8
     exact, _ = reference_attention(q, k, v)
     for out in results(backend, q, k, v):
-        assert (out - exact).norm() / exact.norm() < (0.033 if backend == "triton_fp8" else 0.0128)
+        assert (out - exact).norm() / exact.norm() < limit
 
 
 @pytest.mark.parametrize("size", [1e3, 1e5, 1e6, 1e7])

@@ -19,7 +19,7 @@ typedef long long i64;
 #define __shared__
 #define __align__(bytes)
 #define __launch_bounds__(...)
-using std::max;
+using std::max, std::min;
 
 struct float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
@@ -27,7 +27,7 @@ struct alignas(8) uint2 { u32 x, y; };
 struct alignas(16) uint4 { u32 x, y, z, w; };
 struct { u32 x; } threadIdx, blockIdx;
 constexpr u32 WHOLE_WARP = ~0u, MOST_THREADS = 256;
-extern "C" { alignas(256) char shared[99 * 1024]; }
+alignas(256) char shared[99 * 1024];
 
 struct Copy { u32 to; const void* from; };
 struct Thread { ucontext_t context; bool ended; std::vector<Copy> copies; u32 offered[8]; char stack[1 << 16]; };
