@@ -116,6 +116,8 @@ class Site:
         self.candidate, launch, self._served = rungs[is_sparse]
         if not is_sparse:
             return launch(call)
+        if is_live:
+            sparse.warm_up(launch, call, run.report)
         call.budgets = sparse.budgets(thinning.exact_ends(call.keys, run.picture_tokens), run.forced_share)
         result = launch(call)
         if is_live:

@@ -118,7 +118,7 @@ def _routed(
     blocks, height = call.batch * call.heads * math.ceil(call.queries / tiles.rows), 1 << (tiles.rows - 1).bit_length()
     masses, summary_biases = _floats(call, blocks, count), _floats(call, blocks, (width - count) * tiles.keys)
     start(
-        routing.route_masses, blocks, q, *q.stride(), order, means, facts, masses, call.scale * LOG2_E, TUNE['peak'],
+        routing.route_masses, blocks, q, *q.stride(), order, means, facts, masses, call.scale * LOG2_E, 2.0 if budgets.forced_share else TUNE['peak'],
         call.heads, call.group, call.queries, call.head_dim, dim, tiles.keys, tiles.rows, height,
         num_warps=max(4, height * TUNE['masses'][0] // 256), num_stages=TUNE['masses'][1],
     )  # fmt: skip

@@ -18,7 +18,7 @@ from ..kernels.tiles import padded_head_dim
 TILE = 128  # Every kernel's tile of keys divides it.
 OUTLIERS = 128  # At least so many tokens with the most unusual query or key stay exact. No summary can stand for them.
 PIECE = regrouping.PIECE.value
-TUNE = {'survey': (2, 4), 'leaf': (32, 1, 1), 'leaf_to': 256, 'top': (64, 4, 3), 'summaries': 1, 'masses': (8, 2), 'peak': 0.125}
+TUNE = {'survey': (2, 4), 'leaf': (32, 1, 1), 'leaf_to': 256, 'top': (64, 4, 3), 'summaries': 1, 'masses': (8, 2), 'peak': 0.5}
 
 
 def exact_tokens(tokens: int, ends: int) -> int:

@@ -1,15 +1,18 @@
 """One site's sparse attention through a run: its budgets, what the audits found, and whether it pays."""
 
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
+from ...runtime.current import one_off
 from ...runtime.errors import BackendUnavailableError
 from ...runtime.ledger import Ledger
 from .. import selection
 from ..backends import SPARSE
 from ..backends.base import Candidate
-from ..call import Call
+from ..call import Call, Result
 from ..report import Report
 from ..request import Request
 from .budgets import ERROR, MENDED, SHARE, WORDS, Budgets
@@ -19,6 +22,7 @@ DENSE_TWINS = {"hopper": "triton_fp8/hopper", "mma": "triton_int8_pv"}  # The ke
 OVERHEAD_KEYS, OVERHEAD_MS = 5000, 0.3
 TYPICAL_SHARE = 0.3  # `auto` tries a layer only if it would gain at this share.
 WASTE = 0.015  # Of a layer's time: what `auto` spends on trying again where sparse attention did not pay.
+_warmed_up: set[tuple[object, ...]] = set()
 
 
 class Costs(NamedTuple):
@@ -37,9 +41,20 @@ class Thinning:
 
     def __init__(self, candidate: Candidate, like: Call, costs: Costs | None = None) -> None:
         self.candidate, self._costs = candidate, costs
-        self._ledger = Ledger(like.device, like.batch, like.heads, WORDS)
+        with one_off():  # It outlasts the model call.
+            self._ledger = Ledger(like.device, like.batch, like.heads, WORDS)
         self._words = self._ledger.words.view(torch.float32)
         self._calls, self._calls_to_rest, self._unread_operations = 0, 0, 0
+
+    def warm_up(self, launch: Callable[[Call], Result], call: Call, report: Report) -> None:
+        """A longer call than the trial's compiles more kernels, which must not count as the model's time."""
+        key = (call.device, call.label, call.q.stride(), call.k.stride(), call.v.stride())
+        if call.q.is_cuda and key not in _warmed_up:
+            started = time.perf_counter()
+            with one_off():
+                launch(call)
+            _warmed_up.add(key)
+            report.compiling_seconds += time.perf_counter() - started
 
     def takes_turn(self) -> bool:
         self._calls_to_rest -= 1
