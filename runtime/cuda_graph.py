@@ -18,7 +18,10 @@ from torch import Tensor
 from .errors import FailedCheck, as_fault
 from .torch_private import private
 
-WAITS = "waits for the GPU in the middle of a step"
+FAULTS = {  # By torch's words for them.
+    "synchronizing": "waits for the GPU in the middle of a step",
+    "between CPU and CUDA": "copies from the CPU in the middle of a step",
+}
 
 
 class CudaGraph:
@@ -37,7 +40,7 @@ class CudaGraph:
                 try:
                     work()
                 except Exception as error:  # Its traceback holds tensors, which must be freed inside the capture.
-                    fault = WAITS if "synchronizing" in str(error) else as_fault(error)
+                    fault = next((FAULTS[words] for words in FAULTS if words in str(error)), as_fault(error))
                 except BaseException:
                     self._end_early()
                     raise

@@ -70,8 +70,12 @@ class Part:
         """Names what it could not use for now. A verdict against it holds until one of them works."""
         return []
 
+    def replaying(self, call: Any, trial: bool) -> contextlib.AbstractContextManager[object]:
+        """The little of `applied` that a replayed call needs. If no graph serves the call, `applied` follows."""
+        return contextlib.nullcontext()
+
     def graph_key(self) -> Hashable:
-        """While it is applied: whatever decides the kernels that it launches in this call."""
+        """While it is applied or replaying: whatever decides the kernels that it launches in this call."""
         return None
 
     def capturing(self) -> contextlib.AbstractContextManager[Captured]:

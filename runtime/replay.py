@@ -108,8 +108,8 @@ class Graph:
 class Replay:
     """For one model and one run. A call runs in Python once, and the next like it is captured."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, is_trial: bool = False) -> None:
+        self._model, self._is_trial = model, is_trial
         self.calls, self.capture_ms = 0, 0.0
         self.refusal: str | None = None  # Why the rest of the run stays in Python. It follows "the model".
         self._graphs: dict[Hashable, Graph] = {}
@@ -117,34 +117,39 @@ class Replay:
         self._weights: Hashable | None = None
         self._captures = 0
 
-    def run(self, call: ModelCall, parts: Sequence[Part], trial: bool) -> Any:
+    def run(self, call: ModelCall, parts: Sequence[Part]) -> Any:
         if (weights := self._model.weights_key()) != self._weights:
             self.release()
             self._weights, _ = weights, self._model.has_changed()
-        calls = self.calls
-        with applied(parts, call, trial):
-            if weights is None or self.refusal:
+        if weights is None or self.refusal:
+            with applied(parts, call, self._is_trial):
                 return call.forward(*call.args, **call.kwargs)
-            inputs = Inputs(call)
+        inputs = Inputs(call)
+        with contextlib.ExitStack() as stack:
+            for part in parts:
+                stack.enter_context(part.replaying(call, self._is_trial))
             key = inputs.key, *((part.name, part.graph_key()) for part in parts)
-            is_new, captures = key not in self._seen, self._captures
-            output = self._serve(call, parts, inputs, key)
-        # A graph would go on reading what a module held when it was captured.
-        if (self.calls == calls or self._captures != captures) and self._model.has_changed():
+            if (output := self._replayed(inputs, key)) is not None:
+                return output
+        with applied(parts, call, self._is_trial):
+            is_capture_due = key in self._seen and key not in self._graphs and self._captures < MOST_CAPTURES
+            if (output := self._capture_and_run(call, parts, inputs, key) if is_capture_due else None) is None:
+                output = call.forward(*call.args, **call.kwargs)
+        if self._model.has_changed():  # A graph would go on reading what a module held when it was captured.
             self.release()
-        elif is_new:
+        elif key not in self._seen:
             self._seen[key] = mapped(lambda x: torch.empty_like(x, device="meta"), output), inputs.objects
         return output
 
     def try_out(self, call: ModelCall, parts: Sequence[Part], restore: Callable[[], None]) -> ReplayTimes | None:
         """Times a call that can be repeated. Its first graph is always compared with Python."""
-        trial, times = Replay(self._model), list[float]()
+        trial, times = Replay(self._model, is_trial=True), list[float]()
         self._model.verified.clear()
         try:
             for _ in range(TRIAL_CALLS):
                 restore()
                 with (stopwatch := Stopwatch(call.device)).running():
-                    trial.run(call, parts, trial=True)
+                    trial.run(call, parts)
                 times += [stopwatch.ms] * (trial.calls > len(times))
                 if len(times) == TIMED_CALLS or trial.refusal or trial._weights is None:
                     break
@@ -158,28 +163,30 @@ class Replay:
         while self._graphs:
             self._graphs.popitem()[1].launches.release()
 
-    def _serve(self, call: ModelCall, parts: Sequence[Part], inputs: Inputs, key: Hashable) -> Any:
-        if key in self._seen and key not in self._graphs and self._captures < MOST_CAPTURES:
-            signature = tuple((x.shape, x.dtype) for x in inputs.tensors)
-            saved = None if signature in self._model.verified else call.saved()
-            self._unless_refused(lambda: self._capture(call, parts, inputs, key))
-            if saved is not None and key in self._graphs:
-                replayed = self._unless_refused(lambda: self._graphs[key].run(inputs.tensors))
-                saved.restore()  # The state of the random numbers, which a graph advances too.
-                output = call.forward(*call.args, **call.kwargs)
-                if replayed is None or not all(map(torch.equal, tensors_in(replayed), tensors_in(output))):
-                    self._refuse("gave other bits from a CUDA graph")
-                else:
-                    self._model.verified.add(signature)
-                return output
+    def _replayed(self, inputs: Inputs, key: Hashable) -> Any:
+        """The output, or None if Python must make the call."""
         graph = self._graphs.get(key)
         if graph is None or any(part.is_due_in_python() for part in graph.parts):
-            return call.forward(*call.args, **call.kwargs)
-        if (output := self._unless_refused(lambda: graph.run(inputs.tensors))) is None:
-            return call.forward(*call.args, **call.kwargs)
-        self.calls += 1
-        for part in graph.parts:
-            part.replayed()
+            return None
+        if (output := self._unless_refused(lambda: graph.run(inputs.tensors))) is not None:
+            self.calls += 1
+            for part in () if self._is_trial else graph.parts:
+                part.replayed()
+        return output
+
+    def _capture_and_run(self, call: ModelCall, parts: Sequence[Part], inputs: Inputs, key: Hashable) -> Any:
+        """The same. The first graph for such inputs is only compared with Python's result."""
+        saved, signature = call.saved(), tuple((x.shape, x.dtype) for x in inputs.tensors)
+        self._unless_refused(lambda: self._capture(call, parts, inputs, key))
+        if key in self._graphs and signature in self._model.verified:
+            return self._replayed(inputs, key)
+        replayed = self._unless_refused(lambda: self._graphs[key].run(inputs.tensors)) if key in self._graphs else None
+        saved.restore()  # The state of the random numbers, which a graph advances too.
+        output = call.forward(*call.args, **call.kwargs)
+        if replayed is not None and all(map(torch.equal, tensors_in(replayed), tensors_in(output))):
+            self._model.verified.add(signature)
+        else:
+            self._refuse("gave other bits from a CUDA graph")
         return output
 
     def _capture(self, call: ModelCall, parts: Sequence[Part], inputs: Inputs, key: Hashable) -> None:

@@ -141,7 +141,7 @@ class Supervisor:
             try:
                 saved = saved or call.saved()
                 run = self.replay.run if self.replay and self.active == self._replayed_parts else _run
-                output = self._scanned(run(call, self.active, trial=False), call.device)
+                output = self._scanned(run(call, self.active), call.device)
                 break
             except Exception as error:
                 if is_gpu_fault(error) or isinstance(error, BeginAgain):
@@ -268,7 +268,7 @@ class Supervisor:
         self.active = [part for part in self.active if verdict.keeps(part.name)]
 
 
-def _run(call: ModelCall, parts: Sequence[Part], trial: bool) -> Any:
+def _run(call: ModelCall, parts: Sequence[Part], trial: bool = False) -> Any:
     with applied(parts, call, trial):
         return call.forward(*call.args, **call.kwargs)
 

@@ -89,6 +89,11 @@ class AttentionPart(Part):
 
     @contextlib.contextmanager
     def applied(self, call: HostCall, trial: bool) -> Iterator[None]:
+        with self._default.replaced(call.options), wrapped_forwards(self._numbering), self.replaying(call, trial):
+            yield
+
+    @contextlib.contextmanager
+    def replaying(self, call: HostCall, trial: bool) -> Iterator[None]:
         run, request = self._trial_run if trial else self.run, self._settings.request
         if trial:  # It stands for the steps that are in range.
             run.step, run.request = next(self._trial_steps), request
@@ -100,7 +105,7 @@ class AttentionPart(Part):
         image = call.conditions.get("clip_fea") if self._takes_image_keys else None
         run.exact_keys = frozenset(() if image is None else (image.shape[-2],))
         self.chosen_by |= dict.fromkeys(choosers(self._network, call.options))  # Some come only at later steps.
-        with self._default.replaced(call.options), wrapped_forwards(self._numbering), run.model_call():
+        with run.model_call():
             yield
 
     def graph_key(self) -> Hashable:

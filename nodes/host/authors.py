@@ -22,9 +22,8 @@ def origins(code: Any) -> list[tuple[str, str]]:
 
 def _foreign_files(code: Any) -> list[Path]:
     """ComfyUI names the modules in comfy_extras by their path."""
-    places = ((name.partition(".")[0], Path(file)) for name, file in origins(code))
-    libraries = {"site-packages", "dist-packages", "comfy_extras"}
-    return [file for package, file in places if package not in TRUSTED and libraries.isdisjoint(file.parts)]
+    files = (Path(file) for name, file in origins(code) if name.partition(".")[0] not in TRUSTED)
+    return [file for file in files if {"site-packages", "dist-packages", "comfy_extras"}.isdisjoint(file.parts)]
 
 
 def is_trusted(code: Any) -> bool:

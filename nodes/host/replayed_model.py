@@ -97,7 +97,8 @@ class ReplayedModel(replay.Model):
 
     @functools.cached_property
     def _unpaged(self) -> list[dict[str, Any]]:
-        return [torch_private.parameters_of(module) for module in self._modules if "_v" not in vars(module)]
+        unpaged = (module for module in self._modules if "_v" not in vars(module))
+        return list(filter(None, map(torch_private.parameters_of, unpaged)))
 
     @functools.cached_property
     def _pagers(self) -> list[Any]:

@@ -93,7 +93,7 @@ def server(request, tmp_path_factory):
         yield server
 
 
-def sample(server, replayed=True, what=None, model="small-wan", backend="triton_int8", steps=STEPS, **sampler):
+def sample(server, replayed=True, what=None, model="small-flux", backend="triton_int8", steps=STEPS, **sampler):
     patches = [attention_node(backend=backend), compile_node(), keep_node(replayed)]
     patches += [("Plant", {"what": what})] if what else []
     outcome = server.run(sampling_workflow(model, patches, steps=steps, **sampler))
@@ -103,7 +103,7 @@ def sample(server, replayed=True, what=None, model="small-wan", backend="triton_
 
 @pytest.mark.parametrize(
     ("model", "backend", "cfg"),
-    [("small-wan", "triton_int8", 1), ("small-wan", "triton_fp8", 4), ("small-sd", "auto", 4)],
+    [("small-flux", "triton_int8", 1), ("small-flux", "triton_fp8", 4), ("small-sd", "auto", 4)],
 )
 def test_replay_changes_no_bit_and_gives_its_memory_back(server, model, backend, cfg):
     options = {"model": model, "backend": backend, "cfg": cfg, "steps": 24}
@@ -119,7 +119,7 @@ def test_replay_changes_no_bit_and_gives_its_memory_back(server, model, backend,
 
 
 @pytest.mark.parametrize(
-    ("what", "why"), [("wait", "waits for the GPU"), ("copy", "Cannot copy"), ("other bits", "bits")]
+    ("what", "why"), [("wait", "waits for the GPU"), ("copy", "copies from the CPU"), ("other bits", "bits")]
 )
 def test_a_capture_that_fails_costs_only_the_replay(server, what, why):
     sample(server)
