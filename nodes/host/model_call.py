@@ -52,7 +52,7 @@ class HostCall(ModelCall):
     def subject(self) -> tuple[object, ...]:
         """The model, how its weights are held, the size in steps of 2, and the host's versions."""
         parameters, patcher = list(self.model.diffusion_model.parameters()), self.model.current_patcher
-        weights = [(x.shape, x.dtype, type(x).__name__) for x in parameters]
+        weights = [(x.shape, x.dtype, type(x).__name__, getattr(x, "_layout_cls", None)) for x in parameters]
         # Two checkpoints of one architecture differ in any vector. The shortest is the cheapest to read.
         vectors = [x for x in parameters if x.ndim == 1 and not x.is_meta]
         mark = min(vectors, key=torch.numel)[:8].float().tolist() if vectors else None
