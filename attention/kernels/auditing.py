@@ -122,7 +122,9 @@ def audit_heads(
             tl.store(lists + block * width + first + slots, first + slots, mask=first + slots < tiles)
 
     state += slice_index // heads * state_batch + slice_index % heads * WORDS
-    level = tl.load(state + LEVEL) + tl.minimum(-tl.math.log2(error / aim + 1e-6), LARGEST_RISE)
+    level = tl.load(state + LEVEL)
+    level = tl.where(failed != 0, tl.minimum(level, 0.0), level)  # What it has earned no longer holds.
+    level += tl.minimum(-tl.math.log2(error / aim + 1e-6), LARGEST_RISE)
     tl.debug_barrier()
     tl.store(state + LEVEL, tl.minimum(tl.maximum(level, LOWEST_LEVEL), HIGHEST_LEVEL))
     tl.store(state + SHARE, tl.sum(computed.to(tl.float32)) / blocks / tiles)

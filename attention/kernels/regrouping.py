@@ -10,7 +10,7 @@ import triton.language as tl
 from .packing import load_rows, to_int8
 
 BINS = tl.constexpr(64)
-SAMPLE = tl.constexpr(64)  # Tokens that stand for a run. 256 group no better.
+SAMPLE = tl.constexpr(64)  # Tokens that stand for a head.
 PIECE = tl.constexpr(512)  # The most tokens that one program scores or moves.
 CHUNK = tl.constexpr(64)
 TINY = tl.constexpr(1e-30)
@@ -49,7 +49,7 @@ def log_distance_to_nearest(x, rows, landmarks, landmark_rows):
 @triton.jit
 def novelty(
     x, x_batch, x_token, x_head, x_channel, slice_index, heads, start, first, end, features,
-    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, STAGES: tl.constexpr,
+    HEAD_DIM: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """For a piece: how much further than is usual each token lies from the nearest of a sample, as a logarithm."""
     sampled = first + spread_over(end - first, 0, SAMPLE)
@@ -59,7 +59,7 @@ def novelty(
     landmarks = normalised(sample, centre, gain)
     usual = tl.sum(log_distance_to_nearest(landmarks, sampled, landmarks, sampled)) * (1.0 / SAMPLE)
     result = tl.zeros([PIECE // CHUNK, CHUNK], tl.float32)
-    for chunk in tl.range(PIECE // CHUNK, num_stages=STAGES):
+    for chunk in tl.range(PIECE // CHUNK, num_stages=1):
         rows = start + chunk * CHUNK + tl.arange(0, CHUNK)
         tokens = load_rows(x, x_batch, x_token, x_head, x_channel, slice_index, heads, rows, end, HEAD_DIM, DIM)
         tokens = normalised(tokens, centre, gain)
@@ -82,7 +82,7 @@ def note_bins(scores, inside, bins, counts):
 @triton.jit(do_not_specialize=["kv_heads", "group", "length", "ends"])
 def regroup_survey(
     q, q_batch, q_token, q_head, q_channel, k, k_batch, k_token, k_head, k_channel, features, bins, counts,
-    kv_heads, group, length, ends, HEAD_DIM: tl.constexpr, DIM: tl.constexpr, STAGES: tl.constexpr,
+    kv_heads, group, length, ends, HEAD_DIM: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """Bins the tokens between the ends, the most unusual queries and keys first, and keeps their keys in INT8."""
     pieces, end = tl.cdiv(length - 2 * ends, PIECE), length - ends
@@ -90,12 +90,12 @@ def regroup_survey(
     place = slice_index.to(tl.int64) * length
     most = novelty(
         k, k_batch, k_token, k_head, k_channel, slice_index, kv_heads, start, ends, end, features + place * DIM,
-        HEAD_DIM, DIM, STAGES,
+        HEAD_DIM, DIM,
     )  # fmt: skip
     for head in range(slice_index * group, (slice_index + 1) * group):
         of_queries = novelty(
             q, q_batch, q_token, q_head, q_channel, head, kv_heads * group, start, ends, end, None,
-            HEAD_DIM, DIM, STAGES,
+            HEAD_DIM, DIM,
         )  # fmt: skip
         most = tl.maximum(most, of_queries)
     inside = start + tl.arange(0, PIECE) < end

@@ -79,39 +79,45 @@ def route_summaries(
 @triton.jit(do_not_specialize=["heads", "group", "length"])
 def route_masses(
     q, q_batch, q_token, q_head, q_channel, order, means, facts, masses, log2_scale, peak, heads, group, length,
-    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, HEIGHT: tl.constexpr,
+    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, STRIP: tl.constexpr,
 ):  # fmt: skip
-    """For a block of queries and each tile: the mean square of its share of a row's mass, times the query's size.
+    """For a strip of queries and each tile: the sum of the squares of its share of a row's mass, times the row's size.
 
-    A tile's mass is judged by its mean key. It is infinite if some row has more than `peak` of its mass there.
-    A biased tile counts for nothing, which overstates the others.
+    It is infinite if some row has more than `peak` of its mass there. A tile is judged by its mean key, and a biased
+    one counts for nothing, which overstates the others.
     """
-    blocks, tiles = tl.cdiv(length, ROWS), tl.cdiv(length, KEYS)
-    slice_index, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
-    kv_slice, slots, end = (slice_index // group).to(tl.int64), start + tl.arange(0, HEIGHT), tl.minimum(start + ROWS, length)
-    rows = tl.load(order + kv_slice * length + slots, mask=slots < end, other=length)
+    strips, tiles = tl.cdiv(length, STRIP), tl.cdiv(length, KEYS)
+    slice_index, slots = tl.program_id(0) // strips, tl.program_id(0) % strips * STRIP + tl.arange(0, STRIP)
+    kv_slice = (slice_index // group).to(tl.int64)
+    rows = tl.load(order + kv_slice * length + slots, mask=slots < length, other=length)
     queries = load_rows(q, q_batch, q_token, q_head, q_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
     size = tl.sum(queries.to(tl.float32) * queries.to(tl.float32), 1)
-    size *= (log2_scale / LOG2_E) * (log2_scale / LOG2_E) / HEAD_DIM / (end - start)
+    size *= (log2_scale / LOG2_E) * (log2_scale / LOG2_E) / HEAD_DIM
     queries = for_product(queries)
     means += kv_slice * tiles * DIM + tl.arange(0, DIM)[None, :]
-    facts += kv_slice * tiles * FACTS + HAS_BIAS
-    top, total = tl.full([HEIGHT], -1e30, tl.float32), tl.zeros([HEIGHT], tl.float32)
+    facts += kv_slice * tiles * FACTS
+    # The further a row's scores stray from a tile's mean, the less the means say, and the flatter its mass is taken.
+    # Otherwise a sharp head leaves out, at any budget, tiles that hold a row's strongest key.
+    sampled = (tl.arange(0, 32) * (tiles - 1) // 32 + 1) % tiles  # The first holds the outliers.
+    usual_spread = tl.sum(tl.load(facts + sampled * FACTS + K_SPREAD)) * (1.0 / 32)
+    scale = log2_scale * tl.math.rsqrt(size * (2.0 * usual_spread) + 1.0)
+    facts += HAS_BIAS
+    top, total = tl.full([STRIP], -1e30, tl.float32), tl.zeros([STRIP], tl.float32)
     for first in tl.range(0, tiles, TILES_AT_ONCE):
         some = first + tl.arange(0, TILES_AT_ONCE)
         keys = for_product(tl.load(means + some[:, None] * DIM, mask=some[:, None] < tiles, other=0.0))
         hidden = tl.load(facts + some * FACTS, mask=some < tiles, other=1.0) * -1e30
-        scores = tl.dot(queries, keys.T) * log2_scale + hidden[None, :]
+        scores = tl.dot(queries, keys.T) * scale[:, None] + hidden[None, :]
         new_top = tl.maximum(top, tl.max(scores, 1))
         total = total * tl.math.exp2(top - new_top) + tl.sum(tl.math.exp2(scores - new_top[:, None]), 1)
         top = new_top
-    log_sum = tl.where(slots < end, top + tl.math.log2(total), float("inf"))
+    log_sum = tl.where(slots < length, top + tl.math.log2(total), float("inf"))
     masses += tl.program_id(0).to(tl.int64) * tiles
     for first in tl.range(0, tiles, TILES_AT_ONCE):
         some = first + tl.arange(0, TILES_AT_ONCE)
         keys = for_product(tl.load(means + some[:, None] * DIM, mask=some[:, None] < tiles, other=0.0))
         # Transposed, so that each thread sums its own elements.
-        shares = tl.math.exp2(tl.dot(keys, queries.T) * log2_scale - log_sum[None, :])
+        shares = tl.math.exp2(tl.dot(keys, queries.T) * scale[None, :] - log_sum[None, :])
         squares = tl.where(shares > peak, float("inf"), shares * shares * size[None, :])
         tl.store(masses + some, tl.sum(squares, 1), mask=some < tiles)
 
@@ -123,7 +129,7 @@ def route_masses(
 def route_lists(
     masses, facts, signals, state, state_batch, lists, counts, turns, summary_biases, first_budget, forced_share,
     heads, group, length, exact, width,
-    KEYS: tl.constexpr, ROWS: tl.constexpr, MOST_TILES: tl.constexpr,
+    KEYS: tl.constexpr, ROWS: tl.constexpr, STRIP: tl.constexpr, MOST_TILES: tl.constexpr,
 ):  # fmt: skip
     """One block of queries leaves out its tiles of least risk, until their risks add up to the head's budget.
 
@@ -133,7 +139,10 @@ def route_lists(
     slice_index, start = block // blocks, tl.program_id(0) % blocks * ROWS
     every = tl.arange(0, MOST_TILES)
     inside = every < tiles
-    mass = tl.load(masses + block * tiles + every, inside, 0.0)
+    mass, strips = tl.zeros([MOST_TILES], tl.float32), tl.cdiv(length, STRIP)
+    for strip in range(start // STRIP, tl.minimum((start + ROWS) // STRIP, strips)):
+        mass += tl.load(masses + (slice_index * strips + strip) * tiles + every, inside, 0.0)
+    mass /= tl.minimum(length - start, ROWS)
     signal = tl.sum(tl.load(signals + slice_index * SIGNALS + tl.arange(0, SIGNALS))) * (1.0 / SIGNALS)
     facts += (slice_index // group * tiles + every) * FACTS
     value_spread = tl.load(facts + V_SPREAD, inside, 0.0) / (signal + 1e-30)

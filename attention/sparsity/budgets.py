@@ -9,7 +9,8 @@ FEWEST_TOKENS = 1024
 AUDITED_ROWS = 128
 AIM, LIMIT = 0.09, 0.15  # A budget is steered to this error in the audited rows. Above the limit its head is redone.
 RISK_PER_ERROR = 4.5  # The first budget is the aim times this.
-LEVELS, LARGEST_RISE = (-6.0, 2.0), 0.5  # A budget is the first one times two to the power of its level.
+LEVELS, LARGEST_RISE = (-6.0, 1.0), 0.5  # A budget is the first one times two to the power of its level.
+PEAK = 0.25  # Whatever the budget, a tile is kept if one row has this share of its mass there.
 # A head's words: its level, and of its last call the work over dense attention's, the error found, and 1 if mended.
 LEVEL, SHARE, ERROR, MENDED, WORDS = range(5)
 

@@ -13,8 +13,8 @@ from ..kernels.mma_launch import TileLists, attend_with_mma
 from ..kernels.packed import Packed, Regrouped, expanded_mask, pack_keys_and_values
 from ..kernels.starter import start
 from ..kernels.tiles import HOPPER, Tiles, mma_tiles, padded_head_dim, specialised_tiles
-from .budgets import AUDITED_ROWS, RISK_PER_ERROR, Budgets
-from .order import TUNE, exact_tokens, regrouped
+from .budgets import AUDITED_ROWS, PEAK, RISK_PER_ERROR, Budgets
+from .order import exact_tokens, regrouped
 
 LOG2_E = math.log2(math.e)
 MOST_PARTS, KEYS_IN_A_PART = 16, 1024
@@ -106,7 +106,7 @@ def _summarised(call: Call, order: Tensor, tiles: Tiles) -> tuple[Regrouped, Ten
     start(
         routing.route_summaries, slices * count,
         k, *k.stride(), v, *v.stride(), *_key_mask(call), *keys, means, facts,
-        call.kv_heads, call.keys, slots, call.head_dim, dim, tiles.keys, num_warps=TUNE['summaries'],
+        call.kv_heads, call.keys, slots, call.head_dim, dim, tiles.keys, num_warps=1,
     )  # fmt: skip
     return keys, means, facts
 
@@ -115,12 +115,13 @@ def _routed(
     call: Call, keys: Regrouped, means: Tensor, facts: Tensor, signals: Tensor, tiles: Tiles, budgets: Budgets
 ) -> TileLists:
     q, order, (_, count, dim), width = call.q, keys.order, means.shape, keys.mask.shape[3] // tiles.keys
-    blocks, height = call.batch * call.heads * math.ceil(call.queries / tiles.rows), 1 << (tiles.rows - 1).bit_length()
-    masses, summary_biases = _floats(call, blocks, count), _floats(call, blocks, (width - count) * tiles.keys)
+    strip = math.gcd(tiles.rows, 128)
+    strips, blocks = (call.batch * call.heads * math.ceil(call.queries / rows) for rows in (strip, tiles.rows))
+    masses, summary_biases = _floats(call, strips, count), _floats(call, blocks, (width - count) * tiles.keys)
     start(
-        routing.route_masses, blocks, q, *q.stride(), order, means, facts, masses, call.scale * LOG2_E, 2.0 if budgets.forced_share else TUNE['peak'],
-        call.heads, call.group, call.queries, call.head_dim, dim, tiles.keys, tiles.rows, height,
-        num_warps=max(4, height * TUNE['masses'][0] // 256), num_stages=TUNE['masses'][1],
+        routing.route_masses, strips, q, *q.stride(), order, means, facts, masses, call.scale * LOG2_E,
+        2.0 if budgets.forced_share else PEAK, call.heads, call.group, call.queries,
+        call.head_dim, dim, tiles.keys, strip, num_warps=4, num_stages=1 if q.dtype == torch.float32 else 2,
     )  # fmt: skip
     lists, counts = order.new_empty((blocks, width)), order.new_empty(blocks)
     turns, most_tiles = torch.empty_like(counts, dtype=torch.int8), max(256, 1 << (count - 1).bit_length())
@@ -128,7 +129,7 @@ def _routed(
         routing.route_lists, blocks,
         masses, facts, signals, budgets.words, budgets.words.stride(0), lists, counts, turns, summary_biases,
         budgets.aim * RISK_PER_ERROR, budgets.forced_share, call.heads, call.group, call.queries,
-        exact_tokens(call.keys, budgets.exact_ends), width, tiles.keys, tiles.rows, most_tiles,
+        exact_tokens(call.keys, budgets.exact_ends), width, tiles.keys, tiles.rows, strip, most_tiles,
         num_warps=min(8, most_tiles // 256),
     )  # fmt: skip
     query_order = order if call.group == 1 else order.repeat_interleave(call.group, 0)

@@ -91,6 +91,11 @@ class AttentionPart(Part):
 
     @contextlib.contextmanager
     def applied(self, call: HostCall, trial: bool) -> Iterator[None]:
+        with self._default.replaced(call.options), wrapped_forwards(self._numbering), self.replaying(call, trial):
+            yield
+
+    @contextlib.contextmanager
+    def replaying(self, call: HostCall, trial: bool) -> Iterator[None]:
         run, request = self._trial_run if trial else self.run, self._settings.request
         if trial:  # It stands for the steps that are in range.
             run.step, run.request = next(self._trial_steps), request
@@ -105,7 +110,7 @@ class AttentionPart(Part):
         if request.precision == "fast":
             run.tries_sparse = SPARSE_NODE not in self.chosen_by  # The calls that it hands down are meant to be dense.
             run.picture_tokens, run.forced_share = picture_tokens(self._network, call), self._settings.forced_share
-        with self._default.replaced(call.options), wrapped_forwards(self._numbering), run.model_call():
+        with run.model_call():
             yield
 
     def graph_key(self) -> Hashable:

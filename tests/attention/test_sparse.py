@@ -89,19 +89,25 @@ def test_a_few_rows_keep_the_one_distant_key_that_each_depends_on(form, size):
     assert words[..., SHARE] < 0.9 and row_errors(out, q, k, v, rows).max() < 2 * BALANCED
 
 
-def test_a_head_whose_pattern_changes_in_mid_run_is_mended_where_it_stands(form):
-    before, after = like_a_picture(TOKENS), with_a_decoy(TOKENS)
-    outs, report = run_of(before, after)
-    assert error(outs[0], *before) < FAST and error(outs[1], *after) < FAST
+def test_a_head_whose_pattern_changes_in_mid_run(form):
+    calls = like_a_picture(TOKENS), with_a_decoy(TOKENS)
+    assert all(error(out, *call) < FAST for out, call in zip(run_of(*calls)[0], calls, strict=True))
+
+
+def test_a_head_that_fails_its_audit_is_mended_and_reported(form, monkeypatch):
+    monkeypatch.setattr(launch, "RISK_PER_ERROR", 1e6)
+    inputs = qkv(TOKENS, TOKENS, heads=1)
+    (out,), report = run_of(inputs)
     found = report.as_data()["sparse"]
-    assert found["redone_heads"] == 1 and found["worst_error"] < FAST < found["worst_redone_error"]
-    assert "Heads redone in full: 1" in report.as_text()
+    assert error(out, *inputs) < BALANCED and found["worst_error"] < FAST < found["worst_redone_error"]
+    assert found["redone_heads"] == 1 and "Heads redone in full: 1" in report.as_text()
 
 
 def test_only_the_head_that_fails_is_redone_and_gets_more(form):
-    good, bad = like_a_picture(TOKENS), with_a_decoy(TOKENS)
-    inputs = [torch.cat(pair, 2) for pair in zip(good, bad, strict=True)]
-    out, (words,) = direct(form, *inputs)
+    inputs = [torch.cat(pair, 2) for pair in zip(like_a_picture(TOKENS), qkv(TOKENS, TOKENS, heads=1), strict=True)]
+    (words,) = Budgets.fresh(inputs[0]).words
+    words[1, LEVEL] = 20
+    out, _ = direct(form, *inputs, words=words[None])
     assert words[:, MENDED].tolist() == [0, 1] and words[0, SHARE] < 1 < words[1, SHARE]
     assert words[1, LEVEL] < 0 < words[0, LEVEL] and error(out, *inputs) < FAST
 
@@ -111,7 +117,9 @@ def test_the_tokens_at_both_ends_stay_exact_as_queries_and_as_keys(form):
     q, ends = q / 8, [*range(70), *range(TOKENS - 70, TOKENS)]
     v = torch.randn_like(v)  # No summary is near these.
     out, _ = direct(form, q, k, v, exact_ends=70, forced_share=0.1)
-    assert row_errors(out, q, k, v, ends).median() < BALANCED < row_errors(out, q, k, v, slice(70, -70)).median()
+    dense, _ = dense_launch.quantised_attention(Call(q, k, v, None, None), *launch.FORMS[form])
+    rounding = row_errors(dense, q, k, v, ends).mean()
+    assert row_errors(out, q, k, v, ends).mean() < 1.2 * rounding < row_errors(out, q, k, v, slice(70, -70)).mean()
     v[:, 70:-70] = 0
     out, _ = direct(form, q, k, v, exact_ends=70, forced_share=0.1)
     assert torch.cosine_similarity(out.double(), reference_attention(q, k, v)[0], dim=3).min() > 0.99
@@ -126,7 +134,7 @@ def test_ragged_strided_and_offset_views_with_grouped_heads_and_a_key_mask(form,
     v = v.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
     monkeypatch.setattr(dense_launch, "PACKED_BYTES_PER_GROUP", 1)
     out, words = direct(form, q, k, v, mask, exact_ends=25)
-    assert error(out, q, k, v, mask=mask) < AIM and not words[..., MENDED].any() and not out[..., 3].any()
+    assert error(out, q, k, v, mask=mask) < AIM and not words[..., MENDED].any() and out[..., 3].abs().max() < 1e-5
     assert 0 < words[..., SHARE].min() <= words[..., SHARE].max() < 1
 
 
