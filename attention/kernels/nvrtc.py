@@ -93,27 +93,16 @@ def _check(result: int) -> None:
 
 
 class Kernel:
-    """A kernel with one argument, a struct, loaded on one GPU. That GPU is torch's current one at every use."""
+    """A kernel with one argument, a struct, loaded on one GPU. At every use that GPU's context is the thread's own."""
 
     def __init__(self, cubin: bytes, name: str, gpu: int, threads: int, shared_bytes: int) -> None:
         self._gpu, self._threads, self._shared_bytes, self._function = gpu, threads, shared_bytes, c_void_p()
         driver, module = _driver(), c_void_p()
-        self._enter_context()
         _check(driver.cuModuleLoadData(byref(module), cubin))
         _check(driver.cuModuleGetFunction(byref(self._function), module, name.encode()))
         _check(driver.cuFuncSetAttribute(self._function, MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes))
 
     def launch(self, programs: int, argument: bytes) -> None:
         """On torch's current stream. It neither waits nor allocates, so a CUDA graph can capture it."""
-        self._enter_context()
         sizes = (programs, 1, 1, self._threads, 1, 1, self._shared_bytes)
         _check(_driver().cuLaunchKernel(self._function, *sizes, raw_stream(self._gpu), byref(c_char_p(argument)), None))
-
-    def _enter_context(self) -> None:
-        """A thread in which torch has launched nothing yet has none."""
-        driver, context, device = _driver(), c_void_p(), c_int()
-        _check(driver.cuCtxGetCurrent(byref(context)))
-        if not context:
-            _check(driver.cuDeviceGet(byref(device), self._gpu))
-            _check(driver.cuDevicePrimaryCtxRetain(byref(context), device))
-            _check(driver.cuCtxSetCurrent(context))

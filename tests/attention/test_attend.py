@@ -9,7 +9,7 @@ from sagepatch.attention.kernels.reference import reference_attention
 from sagepatch.attention.op import attention_op
 from sagepatch.runtime.current import current
 from support.planted import Planted, noise
-from support.tensors import DEVICE, OWN, bound, error, qkv, served_by
+from support.tensors import DEVICE, INT8_PV, OWN, bound, error, qkv, served_by
 
 
 @pytest.mark.parametrize("case", ["plain", "bool", "float", "causal", "scale"])
@@ -73,7 +73,7 @@ def test_a_refusal_gives_every_reason_and_drops_no_argument(plant, only_native):
     assert backend == "planted" and all(word in reason for word in ("head size 64", "mask", "LSE", "K heads"))
 
 
-@pytest.mark.parametrize("backend", ["native", *OWN])
+@pytest.mark.parametrize("backend", ["native", *OWN, pytest.param(INT8_PV, marks=pytest.mark.gpu)])
 def test_two_threads_at_once(backend):
     inputs = [qkv(), qkv(keys=200)]
     errors = [[], []]
