@@ -1,11 +1,12 @@
 // The attention kernel for cards whose matrix instruction is mma.sync. docs/kernels.md has the method.
 //
-// mma_launch.py defines FORM, BF16, DIM, WARPS, STRIPS, PROGRAMS and LISTED. A "strip" is the 16 queries of one matrix
-// instruction, of which a lane holds two rows: r = 0 and 1. Scores are in base 2.
+// A program takes 128 queries and goes through tiles of 64 keys. A "strip" is the 16 queries of one matrix instruction.
+// Each warp has two, and a lane holds two rows of each: r = 0 and 1. Scores are in base 2.
+// mma_launch.py defines FORM, BF16, DIM and LISTED.
 
 #include "mma_ptx.cuh"
 
-enum Form { INT8, FP8, FP16, FP16_WIDE };  // Of the second product.
+enum Form { INT8, FP8, FP16 };  // Of the second product.
 
 struct Arguments {
     const unsigned short* q;
@@ -28,24 +29,22 @@ struct Arguments {
     float log2_scale;
 };
 
-constexpr int THREADS = 32 * WARPS, ROWS = 16 * STRIPS * WARPS, KEYS = 64;
-constexpr bool INTO_FP16 = FORM == FP8 || FORM == FP16;
-constexpr int V_ROW_BYTES = KEYS * (FORM >= FP16 ? 2 : 1), K_BYTES = KEYS * DIM, V_BYTES = DIM * V_ROW_BYTES;
+constexpr int WARPS = 4, STRIPS = 2, THREADS = 32 * WARPS, ROWS = 16 * STRIPS * WARPS, KEYS = 64;
+constexpr int V_ROW_BYTES = KEYS * (FORM == FP16 ? 2 : 1), K_BYTES = KEYS * DIM, V_BYTES = DIM * V_ROW_BYTES;
 constexpr int QK_STEPS = DIM / 32, PV_STEPS = V_ROW_BYTES / 32;
 constexpr int KEY_BIASES = 4;  // Where they start in a tile's metadata, as in packing.py.
-// Places in shared memory, after K's tile. With two strips, the registers have no room for Q.
+// Places in shared memory, after K's tile. The registers have no room for Q.
 constexpr int AT_V = K_BYTES, AT_INFO = AT_V + V_BYTES, AT_Q = AT_INFO + 128;
-constexpr bool Q_IS_SHARED = STRIPS > 1;
 
 constexpr float LOWEST_MAX = -1e30f, SCALE_FLOOR = 1e-35f;
 // An integer added to these bits is added to the float, so scores need no conversion.
 constexpr u32 ROUNDER_BITS = 0x4B400000;
 constexpr float ROUNDER = 12582912.0f;
-// Beyond it the rounding of ROUNDER * scale could overflow a probability. INT8's own error is then over 2^20.
+// Beyond it the rounding of ROUNDER * scale would use up the probabilities' range. INT8 scores are by then off by 20.
 constexpr float STEEPEST_SCALE = 0.125f;
 // The logarithm of a tile's largest probability: 255, 448 or 256.
 constexpr float HEADROOM = FORM == INT8 ? 7.99435344f : FORM == FP8 ? 8.80735492f : 8.0f;
-constexpr float LARGEST_FP8_BYTE = 126.0f;
+constexpr float PEAK = FORM == FP8 ? 126.0f : HEADROOM;  // What the highest score becomes. 126 is the byte of 448.
 // An integer below 2^23, read as a float, is itself times 2^-149. Weights make up for most of that.
 constexpr float WEIGHT_SHIFT = FORM == INT8 ? 100.0f : 0.0f, SUM_SHIFT = FORM == INT8 ? WEIGHT_SHIFT - 149 : 0.0f;
 // How far a tile may pass the sums' references before they are moved.
@@ -55,6 +54,7 @@ struct TileInfo {
     float k_scale, v_scale, is_biased, unused;
 };
 
+#define MULTIPLY_VALUES MULTIPLY
 // What a lane has summed over the tiles so far, relative to 2^reference and to a V scale of 1 / v_inverse.
 struct Sums {
     float out[STRIPS][DIM / 8][4];
@@ -64,24 +64,9 @@ struct Sums {
     float v_inverse;
 };
 
-// A tile's probabilities as the second product's left operand, each row relative to its own highest score, and the
-// weight with which each row of that product enters the sums.
-struct Probabilities {
-    u32 operand[STRIPS][PV_STEPS][4];
-    float weight[STRIPS][2];
-};
-
 extern __shared__ __align__(256) char shared[];
 
-struct Queries {
-    uint4 held[STRIPS][QK_STEPS];
-    float scale[STRIPS][2];
-
-    INLINE uint4& operand(int strip, int step) {
-        if (Q_IS_SHARED) return ((uint4*)(shared + AT_Q))[(strip * QK_STEPS + step) * THREADS + threadIdx.x];
-        return held[strip][step];
-    }
-};
+typedef u32 Scores[KEYS / 8][4];  // Of one strip: for each eight keys, two of row 0 and two of row 1.
 
 #define FOR_EACH_ROW UNROLLED (int strip = 0; strip < STRIPS; strip++) UNROLLED (int r = 0; r < 2; r++)
 
@@ -108,30 +93,38 @@ template <int ROW_BYTES> INLINE u32 swizzled(u32 row, u32 chunk) {
 // The row of V's tile that holds a channel. In this order a lane ends with eight neighbouring channels: one store.
 INLINE constexpr u32 row_of(u32 channel) { return channel & ~30 | (channel & 6) << 2 | (channel & 24) >> 2; }
 
-template <int HEIGHT, int ROW_BYTES, bool IS_V> INLINE void copy_tile(u32 to, const char* from) {
-    to += __cvta_generic_to_shared(shared);
-    constexpr int CHUNKS = ROW_BYTES / 16, ROWS_AT_ONCE = THREADS / CHUNKS;
-    const u32 row = threadIdx.x / CHUNKS, own = swizzled<ROW_BYTES>(IS_V ? row_of(row) : row, threadIdx.x % CHUNKS);
-    UNROLLED (int first = 0; first < HEIGHT; first += ROWS_AT_ONCE) {
-        const u32 step = swizzled<ROW_BYTES>(IS_V ? row_of(first) : first, 0);
-        copy_16_bytes(to + (own ^ step % ROW_BYTES) + (step - step % ROW_BYTES), from + threadIdx.x * 16 + first * ROW_BYTES);
+// A warp copies one run of bytes, so a lane needs one address. The swizzle is linear in XOR, so its steps are constants.
+template <int BYTES, int ROW_BYTES, bool IS_V> INLINE void copy_tile(u32 to, const char* from) {
+    const auto place_of = [](u32 byte) {
+        return swizzled<ROW_BYTES>(IS_V ? row_of(byte / ROW_BYTES) : byte / ROW_BYTES, byte % ROW_BYTES / 16);
+    };
+    const u32 first = RUNS ? threadIdx.x / 32 * (BYTES / WARPS) + lane() * 16 : threadIdx.x * 16;
+    to += __cvta_generic_to_shared(shared), from += first;
+    UNROLLED (u32 step = 0; step < (RUNS ? BYTES / WARPS : BYTES); step += RUNS ? 32 * 16 : THREADS * 16) {
+        const u32 chunk = place_of(step) % ROW_BYTES, rows = place_of(step) - chunk;
+        copy_16_bytes(to + (place_of(first) ^ chunk) + rows, from + step);
     }
 }
 
 INLINE void copy_keys(const Arguments& a, u32 tile) {
-    copy_tile<KEYS, DIM, false>(0, a.k + (i64)tile * K_BYTES);
+    copy_tile<K_BYTES, DIM, false>(0, a.k + (i64)tile * K_BYTES);
     const float* info = a.metadata + (i64)tile * (KEY_BIASES + KEYS);
     if (threadIdx.x == 0) copy_16_bytes(__cvta_generic_to_shared(shared) + AT_INFO, info);
 }
 
 INLINE void copy_values(const Arguments& a, u32 tile) {
-    copy_tile<DIM, V_ROW_BYTES, true>(AT_V, a.v + (i64)tile * V_BYTES);
+    copy_tile<V_BYTES, V_ROW_BYTES, true>(AT_V, a.v + (i64)tile * V_BYTES);
 }
 
 // The right operands of two steps of a product, for the eight columns of `block`.
 template <int ROW_BYTES> INLINE void load_operands(u32 (&b)[4], u32 tile, int block, int step) {
     const u32 own = swizzled<ROW_BYTES>(lane() % 8, lane() / 8) ^ step * 32;
     load_matrices(b, __cvta_generic_to_shared(shared) + own + tile + block * 8 * ROW_BYTES);
+}
+
+// Each thread keeps its own operands, so they need no barrier.
+INLINE uint4& query_operand(int strip, int step) {
+    return ((uint4*)(shared + AT_Q))[(strip * QK_STEPS + step) * THREADS + threadIdx.x];
 }
 
 // The program's queries: which head, and which row each lane holds.
@@ -191,7 +184,7 @@ INLINE void rotate(const Arguments& a, const uint2 (&q)[2][DIM / 16], float (&ro
     }
 }
 
-INLINE void quantise_queries(const Arguments& a, const Place& place, Queries& queries) {
+INLINE void quantise_queries(const Arguments& a, const Place& place, float (&q_scales)[STRIPS][2]) {
     const unsigned short* head = a.q + place.batch * a.q_batch + place.head * a.q_head;
     UNROLLED (int strip = 0; strip < STRIPS; strip++) {
         uint2 q[2][DIM / 16];
@@ -199,7 +192,8 @@ INLINE void quantise_queries(const Arguments& a, const Place& place, Queries& qu
             const int row = place.row(a, strip, r);
             UNROLLED (int g = 0; g < DIM / 16; g++) {
                 const int channel = 16 * g + lane() % 4 * 4;
-                q[r][g] = row >= 0 && channel < a.head_dim ? *(const uint2*)(head + row * a.q_token + channel) : uint2{};
+                const bool inside = row >= 0 && channel < a.head_dim;
+                q[r][g] = inside ? *(const uint2*)(head + row * a.q_token + channel) : uint2{};
             }
         }
         if (a.lse) UNROLLED (int r = 0; r < 2; r++) store_mean_score(a, place, place.row(a, strip, r), q[r]);
@@ -211,24 +205,24 @@ INLINE void quantise_queries(const Arguments& a, const Place& place, Queries& qu
             UNROLLED (int i = 0; i < DIM / 4; i++) largest = max_keeping_nan(largest, fabsf(rotated[r][i / 4][i % 4]));
             const float scale = quad_max(largest) * (1.0f / 127) + SCALE_FLOOR;
             const float factor = reciprocal(a.log2_scale < 0 ? -scale : scale);
-            queries.scale[strip][r] = scale * fabsf(a.log2_scale);
+            q_scales[strip][r] = scale * fabsf(a.log2_scale);
             UNROLLED (int g = 0; g < DIM / 16; g++) {
                 const float(&x)[4] = rotated[r][g];
                 bytes[g / 2][g % 2 * 2 + r] = to_s8(x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor);
             }
         }
         UNROLLED (int step = 0; step < QK_STEPS; step++)
-            queries.operand(strip, step) = {bytes[step][0], bytes[step][1], bytes[step][2], bytes[step][3]};
+            query_operand(strip, step) = {bytes[step][0], bytes[step][1], bytes[step][2], bytes[step][3]};
     }
 }
 
 // Each score comes out as the bits of ROUNDER + score.
-template <class F> INLINE void multiply_keys(Queries& queries, u32 (&scores)[STRIPS][KEYS / 8][4], F beside) {
+INLINE void multiply_keys(Scores (&scores)[STRIPS]) {
     UNROLLED (int strip = 0; strip < STRIPS; strip++) UNROLLED (int i = 0; i < KEYS / 2; i++)
         scores[strip][i / 4][i % 4] = ROUNDER_BITS;
     UNROLLED (int step = 0; step < QK_STEPS; step += 2) {
         uint4 q[STRIPS][2];
-        UNROLLED (int i = 0; i < 2 * STRIPS; i++) q[i / 2][i % 2] = queries.operand(i / 2, step + i % 2);
+        UNROLLED (int i = 0; i < 2 * STRIPS; i++) q[i / 2][i % 2] = query_operand(i / 2, step + i % 2);
         UNROLLED (int block = 0; block < KEYS / 8; block++) {
             u32 k[4];
             load_operands<DIM>(k, 0, block, step);
@@ -237,18 +231,16 @@ template <class F> INLINE void multiply_keys(Queries& queries, u32 (&scores)[STR
                 mma_s8(scores[strip][block], {x.x, x.y, x.z, x.w}, k[2 * j], k[2 * j + 1]);
             }
         }
-        if (step == 0) beside();
     }
 }
 
-// A row's highest score in a tile, and the line that takes its scores to exponents whose largest is HEADROOM. With FP8
+// A row's highest score in a tile, and the line that takes its scores to exponents whose largest is PEAK. With FP8
 // it takes them to the probabilities' own bytes instead: a float's bits are nearly its logarithm.
 struct Line {
     float top, slope, offset;
 };
 
-constexpr float PEAK = FORM == FP8 ? LARGEST_FP8_BYTE : HEADROOM - (FORM == INT8 && VIA_HALF ? 24 : 0);
-INLINE Line fit_line(const u32 (&scores)[KEYS / 8][4], int r, float scale) {
+INLINE Line fit_line(const Scores& scores, int r, float scale) {
     int bits = scores[0][2 * r];
     UNROLLED (int i = 1; i < KEYS / 4; i++) bits = max(bits, (int)scores[i / 2][2 * r + i % 2]);
     bits = max(bits, __shfl_xor_sync(WHOLE_WARP, bits, 1));
@@ -258,7 +250,7 @@ INLINE Line fit_line(const u32 (&scores)[KEYS / 8][4], int r, float scale) {
 }
 
 // The same for a tile with biases. It rewrites the scores, and with FP8 takes true exponentials.
-INLINE Line add_biases(u32 (&scores)[KEYS / 8][4], int r, float scale, const float2* biases) {
+INLINE Line add_biases(Scores& scores, int r, float scale, const float2* biases) {
     float x[KEYS / 4], top = LOWEST_MAX;
     UNROLLED (int i = 0; i < KEYS / 4; i++) {
         const float2 bias = biases[i / 2 * 4];
@@ -275,7 +267,7 @@ INLINE Line add_biases(u32 (&scores)[KEYS / 8][4], int r, float scale, const flo
 }
 
 // Moves the references up to this tile, and the sums with them. After the first tile that is rare.
-INLINE void move_references(Sums& sums, const Line (&lines)[STRIPS][2], float v_scale, Probabilities& pending) {
+INLINE void move_references(Sums& sums, const Line (&lines)[STRIPS][2], float v_scale) {
     const float v_inverse = fminf(sums.v_inverse, reciprocal(v_scale));
     const float v_decay = v_inverse * reciprocal(sums.v_inverse);
     sums.v_inverse = v_inverse;
@@ -285,25 +277,26 @@ INLINE void move_references(Sums& sums, const Line (&lines)[STRIPS][2], float v_
         sums.reference[strip][r] = reference;
         sums.probability[strip][r] *= decay;
         sums.zero_point[strip][r] *= decay * v_decay;
-        if (DEFER) pending.weight[strip][r] *= decay * v_decay;
         UNROLLED (int i = 0; i < DIM / 4; i++) sums.out[strip][i / 2][2 * r + i % 2] *= decay * v_decay;
     }
 }
 
-// Word `word` of row r's probabilities.
-INLINE u32 to_probabilities(const u32 (&scores)[KEYS / 8][4], int r, Line line, int word) {
-    constexpr int COUNT = FORM >= FP16 ? 2 : 4;
-    float p[4];
-    UNROLLED (int i = 0; i < COUNT; i++) {
-        p[i] = __uint_as_float(scores[(COUNT * word + i) / 2][2 * r + i % 2]) * line.slope + line.offset;
-        if (FORM != FP8) p[i] = power_of_two(p[i]);
+INLINE void to_operand(const Scores& scores, const Line (&lines)[2], u32 (&operand)[PV_STEPS][4]) {
+    constexpr int IN_A_WORD = FORM == FP16 ? 2 : 4;
+    UNROLLED (int word = 0; word < 2 * PV_STEPS; word++) UNROLLED (int r = 0; r < 2; r++) {
+        float p[4];
+        UNROLLED (int i = 0; i < IN_A_WORD; i++) {
+            const float score = __uint_as_float(scores[(IN_A_WORD * word + i) / 2][2 * r + i % 2]);
+            p[i] = score * lines[r].slope + lines[r].offset;
+            if (FORM != FP8) p[i] = power_of_two(p[i]);
+        }
+        operand[word / 2][word % 2 * 2 + r] = FORM == FP16 ? to_fp16_pair(p[0], p[1]) : to_u8(p[0], p[1], p[2], p[3]);
     }
-    if constexpr (FORM == INT8 && VIA_HALF) return __byte_perm(to_fp16_pair(p[0], p[1]), to_fp16_pair(p[2], p[3]), 0x6420);
-    return COUNT == 2 ? to_fp16_pair(p[0], p[1]) : to_u8(p[0], p[1], p[2], p[3]);
 }
 
+// This lane's share of the sum of row r's probabilities, as they were rounded.
 INLINE float sum_of_row(const u32 (&operand)[PV_STEPS][4], int r) {
-    if constexpr (FORM == FP8) {  // By a product with a quarter for each key, since every lane of the quad gets the whole sum.
+    if constexpr (FORM == FP8) {  // By a product with quarters, since each lane of the quad gets the whole sum.
         u32 quarters[2] = {};
         UNROLLED (int step = 0; step < PV_STEPS; step++) mma_fp8(quarters, operand[step], 0x28282828, 0x28282828);
         return from_fp16_pair(quarters[r]).x;
@@ -316,22 +309,32 @@ INLINE float sum_of_row(const u32 (&operand)[PV_STEPS][4], int r) {
     return FORM == INT8 ? __uint_as_float(sum) : from_fp16_pair(sum).x + from_fp16_pair(sum).y;
 }
 
-template <class F> INLINE void multiply_values(const Probabilities& p, Sums& sums, F beside) {
+// Adds the tile's second product to the sums. Each is summed apart, since each has its own scales.
+INLINE void add_tile(const Scores (&scores)[STRIPS], const Line (&lines)[STRIPS][2], float v_scale, Sums& sums) {
+    u32 p[STRIPS][PV_STEPS][4];
+    float weights[STRIPS][2];
+    UNROLLED (int strip = 0; strip < STRIPS; strip++) to_operand(scores[strip], lines[strip], p[strip]);
+    FOR_EACH_ROW {
+        const float lead = lines[strip][r].top - sums.reference[strip][r];
+        const float weight = power_of_two(FORM == INT8 ? lead + WEIGHT_SHIFT : lead), sum = sum_of_row(p[strip], r);
+        weights[strip][r] = weight * (v_scale * sums.v_inverse);
+        sums.probability[strip][r] += sum * weight;
+        if (FORM == INT8) sums.zero_point[strip][r] += sum * weights[strip][r];
+    }
     UNROLLED (int block = 0; block < DIM / 8; block++) {
-        u32 product[STRIPS][INTO_FP16 ? 2 : 4] = {};
+        u32 product[STRIPS][FORM == INT8 ? 4 : 2] = {};
         UNROLLED (int step = 0; step < PV_STEPS; step += 2) {
             u32 v[4];
             load_operands<V_ROW_BYTES>(v, AT_V, block, step);
             UNROLLED (int j = 0; j < 2; j++) UNROLLED (int strip = 0; strip < STRIPS; strip++)
-                MULTIPLY(product[strip], p.operand[strip][step + j], v[2 * j], v[2 * j + 1]);
+                MULTIPLY_VALUES(product[strip], p[strip][step + j], v[2 * j], v[2 * j + 1]);
         }
-        beside(block);
         FOR_EACH_ROW {
             const u32* c = product[strip];
             float2 x = from_fp16_pair(c[r]);
-            if constexpr (!INTO_FP16) x = {__uint_as_float(c[2 * r]), __uint_as_float(c[2 * r + 1])};
-            sums.out[strip][block][2 * r] += x.x * p.weight[strip][r];
-            sums.out[strip][block][2 * r + 1] += x.y * p.weight[strip][r];
+            if constexpr (FORM == INT8) x = {__uint_as_float(c[2 * r]), __uint_as_float(c[2 * r + 1])};
+            sums.out[strip][block][2 * r] += x.x * weights[strip][r];
+            sums.out[strip][block][2 * r + 1] += x.y * weights[strip][r];
         }
     }
 }
@@ -372,80 +375,50 @@ INLINE void store_rows(const Arguments& a, const Place& place, const Sums& sums)
     }
 }
 
+// V's tile arrives during the first product, and the next of K during the second. Two programs share a core and run
+// out of step, so one's softmax overlaps the other's products.
 extern "C" __global__ void __launch_bounds__(THREADS, PROGRAMS) attend_mma(const Arguments a) {
     const Place place(a);
     const u32 first_tile = place.slice / a.group * a.key_tiles;
     const int* list = a.tile_lists + (i64)place.block * a.list_length;
     const int count = LISTED ? a.tile_counts[place.block] : a.key_tiles;
     if (count == 0) return;
-    const auto tile_at = [&](int index) { return LISTED ? __ldg(list + min(index, count - 1)) : min(index, count - 1); };
 
-    int tile = tile_at(0), previous = tile;
+    int index = 0, tile = LISTED ? __ldg(list) : 0;
     copy_keys(a, first_tile + tile);
-    Queries queries;
-    quantise_queries(a, place, queries);
+    float q_scales[STRIPS][2];
+    quantise_queries(a, place, q_scales);
     Sums sums = {};
     sums.v_inverse = 1 / SCALE_FLOOR;
     FOR_EACH_ROW sums.reference[strip][r] = LOWEST_MAX;
-    Probabilities pending = {};
-
-    int index = 0;
     do {
         await_copies();
-        const int next = tile_at(index + 1);
-        if (!LATE) copy_values(a, first_tile + (DEFER ? previous : tile));
-        u32 scores[STRIPS][KEYS / 8][4];
-        multiply_keys(queries, scores, [&] { if (LATE) copy_values(a, first_tile + (DEFER ? previous : tile)); });
-        const TileInfo info = *(const TileInfo*)(shared + AT_INFO);
+        copy_values(a, first_tile + tile);
+        const int next = LISTED ? __ldg(list + min(index + 1, count - 1)) : index + 1;
+        Scores scores[STRIPS];
+        multiply_keys(scores);
 
-        Line lines[STRIPS][2];
+        const TileInfo info = *(const TileInfo*)(shared + AT_INFO);
         const bool is_summary = LISTED && a.summary_biases && tile >= a.first_summary;
+        Line lines[STRIPS][2];
         if (__builtin_expect(is_summary || info.is_biased != 0, 0)) {
             const i64 summary = (i64)place.block * (a.key_tiles - a.first_summary) + tile - a.first_summary;
             const float* own = a.metadata + (i64)(first_tile + tile) * (KEY_BIASES + KEYS) + KEY_BIASES;
             const float2* biases = (const float2*)(is_summary ? a.summary_biases + summary * KEYS : own) + lane() % 4;
-            FOR_EACH_ROW lines[strip][r] = add_biases(scores[strip], r, queries.scale[strip][r] * info.k_scale, biases);
+            FOR_EACH_ROW lines[strip][r] = add_biases(scores[strip], r, q_scales[strip][r] * info.k_scale, biases);
         } else {
-            FOR_EACH_ROW lines[strip][r] = fit_line(scores[strip], r, queries.scale[strip][r] * info.k_scale);
+            FOR_EACH_ROW lines[strip][r] = fit_line(scores[strip], r, q_scales[strip][r] * info.k_scale);
         }
         bool outgrown = info.v_scale * sums.v_inverse > VALUE_SLACK;
         FOR_EACH_ROW outgrown |= lines[strip][r].top - sums.reference[strip][r] > SCORE_SLACK;
-        if (__builtin_expect(__any_sync(WHOLE_WARP, outgrown), 0)) move_references(sums, lines, info.v_scale, pending);
+        if (__builtin_expect(__any_sync(WHOLE_WARP, outgrown), 0)) move_references(sums, lines, info.v_scale);
 
-        Probabilities p;
-        constexpr int WORDS = STRIPS * PV_STEPS * 4;
-        const auto fill = [&](int i) {
-            const int strip = i / (PV_STEPS * 4), step = i / 4 % PV_STEPS, r = i % 2;
-            p.operand[strip][step][i % 4] = to_probabilities(scores[strip], r, lines[strip][r], 2 * step + i % 4 / 2);
-        };
-        if (!DEFER) UNROLLED (int i = 0; i < WORDS * EARLY / 2; i++) fill(i);
         await_copies();
-        if (!LATE) copy_keys(a, first_tile + next);
-        if (DEFER) {
-            multiply_values(pending, sums, [&](int block) {
-                if (LATE && block == 1) copy_keys(a, first_tile + next);
-                UNROLLED (int i = block * WORDS / (DIM / 8); i < (block + 1) * WORDS / (DIM / 8); i++) fill(i);
-            });
-        } else {
-            UNROLLED (int i = WORDS * EARLY / 2; i < WORDS; i++) fill(i);
-        }
-        FOR_EACH_ROW {
-            float weight = lines[strip][r].top - sums.reference[strip][r];
-            weight = power_of_two(FORM == INT8 ? weight + WEIGHT_SHIFT : weight);
-            const float sum = sum_of_row(p.operand[strip], r);
-            p.weight[strip][r] = weight * (info.v_scale * sums.v_inverse);
-            sums.probability[strip][r] += sum * weight;
-            if (FORM == INT8) sums.zero_point[strip][r] += sum * p.weight[strip][r];
-        }
-        if (DEFER) pending = p;
-        else multiply_values(p, sums, [&](int block) { if (LATE && block == 1) copy_keys(a, first_tile + next); });
-        previous = tile, tile = next;
+        if (CLAMP) copy_keys(a, first_tile + (LISTED ? next : min(next, count - 1)));
+        else if (index + 1 < count) copy_keys(a, first_tile + next);
+        add_tile(scores, lines, info.v_scale, sums);
+        tile = next;
     } while (++index < count);
-    await_copies();
-    if (DEFER) {
-        copy_values(a, first_tile + previous);
-        await_copies();
-        multiply_values(pending, sums, [](int) {});
-    }
-    store_rows(a, Place(a), sums);
+    if (CLAMP) await_copies();
+    store_rows(a, Place(a), sums);  // Found anew, so that the loop keeps no registers for it.
 }

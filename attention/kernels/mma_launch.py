@@ -34,28 +34,20 @@ DENSE = (None, None, None, 0, None, None)
 
 
 def shared_bytes(dim: int, fp8: bool, tiles: Tiles) -> int:
-    queries = tiles.rows * dim if tiles.rows > 16 * tiles.warps else 0
-    return tiles.keys * dim * (2 if fp8 or tiles.integer_values else 3) + 128 + queries
+    """A tile of K, one of V, their scales, and Q."""
+    return tiles.keys * dim * (2 if fp8 or tiles.integer_values else 3) + 128 + tiles.rows * dim
 
 
 def macros(dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) -> list[str]:
-    form = "INT8" if tiles.integer_values else "FP8" if fp8 else "FP16" if tiles.half_accumulator else "FP16_WIDE"
-    macros = {
-        "FORM": form,
-        "MULTIPLY": {"INT8": "mma_u8", "FP8": "mma_fp8"}.get(form, "mma_fp16"),
-        "BF16": int(dtype == torch.bfloat16),
-        "DIM": dim,
-        "WARPS": tiles.warps,
-        "STRIPS": tiles.rows // tiles.warps // 16,
-        "LISTED": int(listed),
-        **dict(zip(("PROGRAMS", "DEFER", "LATE", "EARLY", "VIA_HALF"), tiles.tuning, strict=False)),
-    }
-    return [f"-D{name}={value}" for name, value in macros.items()]
+    form, product = ("INT8", "mma_u8") if tiles.integer_values else ("FP8", "mma_fp8") if fp8 else ("FP16", "mma_fp16")
+    values = {"FORM": form, "MULTIPLY": product, "BF16": int(dtype == torch.bfloat16), "DIM": dim, "LISTED": int(listed)}
+    values |= dict(zip(("PROGRAMS", "RUNS", "CLAMP"), tiles.tuning))
+    return [f"-D{name}={value}" for name, value in values.items()]
 
 
 def cubin(generation: int, dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) -> bytes:
-    options = [f"-arch=sm_{generation}", "-std=c++17", *macros(dtype, dim, fp8, tiles, listed)]
-    options += ["--ptxas-options=-O1"] * (tiles.tuning[5] == 1)
+    # At -O1 ptxas keeps to the source's order. Above it, it hoists loads until registers spill, and gains no time.
+    options = [f"-arch=sm_{generation}", "-std=c++17", "--ptxas-options=-O1", *macros(dtype, dim, fp8, tiles, listed)]
     return nvrtc.compile_to_cubin(SOURCE, options)
 
 

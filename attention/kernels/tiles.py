@@ -18,7 +18,7 @@ class Tiles:
     specialised: bool = False  # For the Hopper kernel.
     mma: bool = False  # For the `mma.sync` kernel.
     integer_values: bool = False  # Its second product in INT8.
-    tuning: tuple[int, ...] = (2, 0, 0, 0, 0, 1)
+    tuning: tuple[int, ...] = (2, 1, 0)
 
     @property
     def name(self) -> str:
