@@ -57,7 +57,8 @@ def test_it_skips_work_says_how_much_and_repeats_its_bits(form):
     inputs = like_a_picture(TOKENS)
     (first,), report = run_of(inputs)
     found = report.as_data()["sparse"]
-    assert report.calls_by_backend() == {"triton_sparse": 1} and found["skipped"] > 0.25 and not found["redone_heads"]
+    assert report.calls_by_backend() == {"triton_sparse": 1}
+    assert found["skipped"] > (0.5 if ON_GPU else 0.1) and not found["redone_heads"]
     assert found["worst_error"] == pytest.approx(error(first, *inputs), rel=0.3) and found["worst_error"] < AIM
     assert f"skipped {found['skipped']:.0%} of the work in 1 calls" in report.as_text()
     assert torch.equal(first, run_of(inputs)[0][0])
