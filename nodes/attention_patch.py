@@ -36,7 +36,7 @@ class SagePatchAttention(io.ComfyNode):
                     options=list(Precision.__members__),
                     default="balanced",
                     tooltip="How far one attention result may be from exact: high 2%, balanced 5% "
-                    "(as SageAttention 2), fast 20%. fast also skips the parts of a long video's attention that matter least, "
+                    "(as SageAttention 2), fast 20%. fast also skips what matters least in a long video, "
                     "which can change the picture. "
                     "A layer that is further off is redone with a safer kernel.",
                 ),

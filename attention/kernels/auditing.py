@@ -11,7 +11,7 @@ from .routing import LEVEL, SIGNALS, WORDS, for_product
 ROWS, STRIP, KEYS = tl.constexpr(budgets.AUDITED_ROWS), tl.constexpr(64), tl.constexpr(64)
 SHARE, ERROR, MENDED = (tl.constexpr(x) for x in (budgets.SHARE, budgets.ERROR, budgets.MENDED))
 LIMIT = tl.constexpr(budgets.LIMIT)
-LOWEST_LEVEL, HIGHEST_LEVEL, LARGEST_RISE = (tl.constexpr(x) for x in (*budgets.LEVELS, budgets.LARGEST_RISE))
+LOWEST_LEVEL, LARGEST_RISE = tl.constexpr(budgets.LOWEST_LEVEL), tl.constexpr(budgets.LARGEST_RISE)
 LOWEST = tl.constexpr(-3e38)
 
 
@@ -122,11 +122,9 @@ def audit_heads(
             tl.store(lists + block * width + first + slots, first + slots, mask=first + slots < tiles)
 
     state += slice_index // heads * state_batch + slice_index % heads * WORDS
-    level = tl.load(state + LEVEL)
-    level = tl.where(failed != 0, tl.minimum(level, 0.0), level)  # What it has earned no longer holds.
-    level += tl.minimum(-tl.math.log2(error / aim + 1e-6), LARGEST_RISE)
+    level = tl.load(state + LEVEL) + tl.minimum(-tl.math.log2(error / aim + 1e-6), LARGEST_RISE)
     tl.debug_barrier()
-    tl.store(state + LEVEL, tl.minimum(tl.maximum(level, LOWEST_LEVEL), HIGHEST_LEVEL))
+    tl.store(state + LEVEL, tl.minimum(tl.maximum(level, LOWEST_LEVEL), 0.0))
     tl.store(state + SHARE, tl.sum(computed.to(tl.float32)) / blocks / tiles)
     tl.store(state + ERROR, error)
     tl.store(state + MENDED, failed.to(tl.float32))

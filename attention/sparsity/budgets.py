@@ -7,9 +7,10 @@ from torch import Tensor
 
 FEWEST_TOKENS = 1024
 AUDITED_ROWS = 128
-AIM, LIMIT = 0.09, 0.15  # A budget is steered to this error in the audited rows. Above the limit its head is redone.
+AIM, LIMIT = 0.09, 0.15  # Above the aim in its audited rows a head's budget falls. Above the limit it is redone.
 RISK_PER_ERROR = 4.5  # The first budget is the aim times this.
-LEVELS, LARGEST_RISE = (-6.0, 1.0), 0.5  # A budget is the first one times two to the power of its level.
+# A budget is the first one times two to the power of its level, which is never above 0: a sample cannot vouch for more.
+LOWEST_LEVEL, LARGEST_RISE = -6.0, 0.5
 PEAK = 0.25  # Whatever the budget, a tile is kept if one row has this share of its mass there.
 # A head's words: its level, and of its last call the work over dense attention's, the error found, and 1 if mended.
 LEVEL, SHARE, ERROR, MENDED, WORDS = range(5)

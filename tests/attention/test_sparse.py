@@ -104,13 +104,14 @@ def test_a_head_that_fails_its_audit_is_mended_and_reported(form, monkeypatch):
     assert found["redone_heads"] == 1 and "Heads redone in full: 1" in report.as_text()
 
 
-def test_only_the_head_that_fails_is_redone_and_gets_more(form):
+def test_only_the_head_that_fails_is_redone_and_gets_more(form, monkeypatch):
+    monkeypatch.setattr(launch, "RISK_PER_ERROR", launch.RISK_PER_ERROR * 2**6)
     inputs = [torch.cat(pair, 2) for pair in zip(like_a_picture(TOKENS), qkv(TOKENS, TOKENS, heads=1), strict=True)]
     (words,) = Budgets.fresh(inputs[0]).words
-    words[1, LEVEL] = 20
+    words[0, LEVEL] = -6  # Which undoes that.
     out, _ = direct(form, *inputs, words=words[None])
     assert words[:, MENDED].tolist() == [0, 1] and words[0, SHARE] < 1 < words[1, SHARE]
-    assert words[1, LEVEL] < 0 < words[0, LEVEL] and error(out, *inputs) < FAST
+    assert words[1, LEVEL] < -0.5 and words[0, LEVEL] > -6 and error(out, *inputs) < FAST
 
 
 def test_the_tokens_at_both_ends_stay_exact_as_queries_and_as_keys(form):
@@ -177,7 +178,8 @@ def test_auto_goes_on_where_it_pays_and_rests_where_it_does_not(monkeypatch):
 @pytest.mark.gpu
 class TestOnGpu:
     def test_auto_by_the_plans_own_times(self):
-        picture, diffuse, short = like_a_picture(32_760, 12, 128), qkv(32_760, 32_760, 12, 128), like_a_picture(2048)
+        one_head = like_a_picture(32_760, 1, 128), qkv(32_760, 32_760, 1, 128), like_a_picture(2048, 1, 128)
+        picture, diffuse, short = ([x.repeat(1, 1, 12, 1) for x in inputs] for inputs in one_head)
         reports = [run_of(*[inputs] * 4, backend="auto")[1] for inputs in (picture, diffuse, short)]
         assert [report.calls_by_backend().get("triton_sparse") for report in reports] == [4, 1, None]
 
