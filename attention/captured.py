@@ -1,7 +1,7 @@
 """The attention of a model call that is replayed from a CUDA graph.
 
-The graph holds each site's flag for NaN and its mending, and the comparisons whose turn it was at the capture. For the
-other comparisons, a call goes through Python now and then.
+The graph holds each site's flag for NaN and its mending, and the comparisons of one site in 19. For the other sites'
+comparisons, every 19th step goes through Python.
 """
 
 import contextlib
@@ -12,12 +12,12 @@ from ..runtime.errors import FailedCheck
 from ..runtime.parts import Captured
 from .report import Served
 from .run import Run
-from .site import CHECK_INTERVAL, Site
+from .site import Site
 
 
 class CapturedSites(Captured):
     def __init__(self, run: Run) -> None:
-        self._run, self._replays = run, 0
+        self._run = run
         self.served: Counter[Served] = Counter()
         self.compared_rows: dict[Site, int] = {}  # For every site that is checked.
 
@@ -27,10 +27,8 @@ class CapturedSites(Captured):
     def replayed(self) -> None:
         self._run.report.served.update(self.served)
         self._run.writing += self.compared_rows
-        self._replays += 1
         for site, rows in self.compared_rows.items():
             site.compared_rows = rows
-            site.expired = self._replays % (CHECK_INTERVAL - 1) == 0
 
 
 @contextlib.contextmanager

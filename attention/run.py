@@ -28,6 +28,8 @@ class Run:
         self.backends_used: set[tuple[Backend, torch.device]] = set()
         self.exact_was_not_finite = False
         self.moves = 0  # Of sites down their ladders.
+        # Turns cannot rotate in a graph. So that it never matters which calls a graph served, they then stand still.
+        self.is_replayed = self.compares_all = False
         self.is_capturing = False  # Its own model call is going into a CUDA graph, with the sites that it has.
         # What holds in the present model call.
         self.request = Request()

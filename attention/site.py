@@ -42,7 +42,6 @@ class Site:
         lead = 0.0 if not run.in_model else CHECKING_MS if repair.may_take(call) else WAITING_MS
         self._row: repair.Row | None = None
         self.compared_rows = 0  # In the call whose finding is still unread.
-        self.expired = False  # It has been replayed for so long that its turn has come.
         self._bind(self._route.kernel(lead), 1, call, run)
 
     def serve(self, call: Call, run: Run) -> Result:
@@ -65,9 +64,9 @@ class Site:
         return on_any_stream and not (self._is_checked and self._row is None)
 
     def is_due(self, run: Run) -> bool:
-        """For a comparison, whatever its turn: until it passes, throughout its first step, and once expired."""
+        """For a comparison, whatever its turn: until it passes, throughout its first step, and when all are."""
         in_first_step = run.step is not None and run.step == self._first_step
-        return not self._passed or self.expired or in_first_step or not run.counts_calls
+        return not self._passed or run.compares_all or in_first_step or not run.counts_calls
 
     def take_finding(self, findings: list[repair.Finding], run: Run) -> None:
         if (row := self._row) is None:
@@ -111,10 +110,11 @@ class Site:
         if self.fault:
             raise FailedCheck(self.fault)
         sample, row = None, self._row
-        if self._phase % CHECK_INTERVAL == 0 or (not run.is_capturing and self.is_due(run)):
+        is_due = not run.is_capturing and self.is_due(run)
+        if is_due or self._phase % CHECK_INTERVAL == 0:
             with one_off():
-                sample, self.expired = Sample(call, self._phase), False
-        self._phase += 1
+                sample = Sample(call, self._phase + ((is_due and run.is_replayed and run.step) or 0))
+        self._phase += not run.is_replayed
         call.alarm = None if row is None else row.alarm
         result = self._launch(call)
         if row is None:

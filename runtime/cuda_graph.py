@@ -7,6 +7,7 @@ spoil one, such as a wait for the GPU or a compile, is made to raise before it r
 import contextlib
 import ctypes
 import functools
+import gc
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .errors import FailedCheck, as_fault
+from .held import held_attribute
 from .torch_private import private
 
 FAULTS = {  # By torch's words for them.
@@ -78,11 +80,20 @@ def _make_cublas_workspaces(device: torch.device) -> None:
 
 @contextlib.contextmanager
 def _waits_raise() -> Iterator[None]:
-    earlier = torch.cuda.get_sync_debug_mode()
+    """torch's debug mode misses a wait for the whole device, and a collected object may wait as it is freed."""
+
+    def refuse(device: object = None) -> None:
+        raise RuntimeError("synchronizing during a capture")
+
+    earlier, was_collecting = torch.cuda.get_sync_debug_mode(), gc.isenabled()
     torch.cuda.set_sync_debug_mode("error")
+    gc.disable()
     try:
-        yield
+        with held_attribute(torch.cuda, "synchronize").held_at(refuse):
+            yield
     finally:
+        if was_collecting:
+            gc.enable()
         torch.cuda.set_sync_debug_mode(earlier)
 
 

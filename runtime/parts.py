@@ -51,6 +51,7 @@ class Part:
 
     name: str
     required = False  # It stays even if it gains nothing.
+    is_replayed = False  # Any of this run's calls may come from a CUDA graph.
     tolerance = LEAST_TOLERANCE
     stepped_aside: str | None = None  # Why.
     fault: str | None = None  # Set only if that was for a fault of its own.

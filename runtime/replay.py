@@ -19,9 +19,11 @@ from .parts import Captured, ModelCall, Part, applied
 from .tensors import tensors_in
 from .timing import Stopwatch
 
+REPLAY = "replay"  # Among the things that a verdict lacked.
 MOST_CAPTURES = 6  # In a run. The halves of guidance, and the steps outside start_percent, can each need their own.
 LARGEST_ON_HOST = 1024  # Elements of an input on the CPU, whose values become part of a graph.
 BY_VALUE = (type(None), int, float, str, torch.Size, torch.dtype, torch.device)
+CHANGED = "is changed between steps by another node"
 TRIAL_CALLS, TIMED_CALLS = 8, 3
 
 
@@ -30,12 +32,16 @@ class Model:
 
     verified: set[Hashable]  # The inputs for which a graph of this model has given Python's very bits.
 
+    def obstacle(self, call: Any) -> str | None:
+        """What is known to keep it from being replayed, even before its weights are loaded. It follows "the model"."""
+        raise NotImplementedError
+
     def weights_key(self) -> Hashable | None:
         """Changes whenever a weight moves. None unless all are on the GPU, ready for use."""
         raise NotImplementedError
 
     def has_changed(self) -> bool:
-        """Since this was last asked, has anything that its modules hold been replaced?"""
+        """Since this was last asked, was an attribute, hook or function replaced? The old ones were kept alive."""
         raise NotImplementedError
 
     def capturing(self, call: Any) -> contextlib.AbstractContextManager[object]:
@@ -115,29 +121,32 @@ class Replay:
         self._graphs: dict[Hashable, Graph] = {}
         self._seen: dict[Hashable, tuple[Any, list[object]]] = {}  # The form of each output, and its key's objects.
         self._weights: Hashable | None = None
-        self._captures = 0
+        self._captures, self._has_run = 0, False
 
     def run(self, call: ModelCall, parts: Sequence[Part]) -> Any:
-        if (weights := self._model.weights_key()) != self._weights:
-            self.release()
-            self._weights, _ = weights, self._model.has_changed()
-        if weights is None or self.refusal:
+        if self.refusal:
             with applied(parts, call, self._is_trial):
                 return call.forward(*call.args, **call.kwargs)
-        inputs = Inputs(call)
+        if (weights := self._model.weights_key()) != self._weights:
+            self.release()
+            self._weights = weights
+        inputs, has_run, self._has_run = Inputs(call), self._has_run, True
         with contextlib.ExitStack() as stack:
             for part in parts:
                 stack.enter_context(part.replaying(call, self._is_trial))
             key = inputs.key, *((part.name, part.graph_key()) for part in parts)
-            if (output := self._replayed(inputs, key)) is not None:
-                return output
+            output = self._launched(inputs, key)
+            if self._model.has_changed() and has_run:  # Asked while the GPU works, since it takes milliseconds.
+                self._refuse(CHANGED)
+            elif output is not None:
+                return self._counted(output, key)
         with applied(parts, call, self._is_trial):
-            is_capture_due = key in self._seen and key not in self._graphs and self._captures < MOST_CAPTURES
+            is_capture_due = key in self._seen and key not in self._graphs and not self.refusal
             if (output := self._capture_and_run(call, parts, inputs, key) if is_capture_due else None) is None:
                 output = call.forward(*call.args, **call.kwargs)
         if self._model.has_changed():  # A graph would go on reading what a module held when it was captured.
             self.release()
-        elif key not in self._seen:
+        elif key not in self._seen and weights is not None:
             self._seen[key] = mapped(lambda x: torch.empty_like(x, device="meta"), output), inputs.objects
         return output
 
@@ -158,19 +167,26 @@ class Replay:
         self.refusal = trial.refusal
         return ReplayTimes(min(times), trial.capture_ms) if times else None
 
+    def is_blocked(self, call: ModelCall) -> bool:
+        self.refusal = self.refusal or self._model.obstacle(call)
+        return self.refusal is not None
+
     def release(self) -> None:
         self._seen.clear()
         while self._graphs:
             self._graphs.popitem()[1].launches.release()
 
-    def _replayed(self, inputs: Inputs, key: Hashable) -> Any:
+    def _launched(self, inputs: Inputs, key: Hashable) -> Any:
         """The output, or None if Python must make the call."""
         graph = self._graphs.get(key)
         if graph is None or any(part.is_due_in_python() for part in graph.parts):
             return None
-        if (output := self._unless_refused(lambda: graph.run(inputs.tensors))) is not None:
+        return self._unless_refused(lambda: graph.run(inputs.tensors))
+
+    def _counted(self, output: Any, key: Hashable) -> Any:
+        if output is not None:
             self.calls += 1
-            for part in () if self._is_trial else graph.parts:
+            for part in () if self._is_trial else self._graphs[key].parts:
                 part.replayed()
         return output
 
@@ -179,7 +195,7 @@ class Replay:
         saved, signature = call.saved(), tuple((x.shape, x.dtype) for x in inputs.tensors)
         self._unless_refused(lambda: self._capture(call, parts, inputs, key))
         if key in self._graphs and signature in self._model.verified:
-            return self._replayed(inputs, key)
+            return self._counted(self._launched(inputs, key), key)
         replayed = self._unless_refused(lambda: self._graphs[key].run(inputs.tensors)) if key in self._graphs else None
         saved.restore()  # The state of the random numbers, which a graph advances too.
         output = call.forward(*call.args, **call.kwargs)
@@ -191,6 +207,8 @@ class Replay:
 
     def _capture(self, call: ModelCall, parts: Sequence[Part], inputs: Inputs, key: Hashable) -> None:
         self._captures += 1
+        if self._captures > MOST_CAPTURES:
+            raise FailedCheck("is called in too many different ways")
         with one_off(), self._model.capturing(call), contextlib.ExitStack() as stack:
             started = time.perf_counter()
             copies, args, kwargs = inputs.copied()

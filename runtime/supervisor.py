@@ -10,7 +10,7 @@ import torch
 from .errors import NOT_FINITE, OUT_OF_MEMORY, FailedCheck, as_fault, is_gpu_fault
 from .ledger import Ledger
 from .parts import ModelCall, Part, applied
-from .replay import Replay
+from .replay import REPLAY, Replay
 from .saved_inputs import SavedInputs
 from .tensors import not_finite, tensors_in
 from .timing import Stopwatch
@@ -90,7 +90,10 @@ class Supervisor:
             part.start_over()
 
     def first_call(self, call: ModelCall, record: Record, may_begin_again: bool, unnoticed: bool, steps: int) -> Any:
-        """`unnoticed` says that no other code between the sampler and the model would see sampling begin again."""
+        """`unnoticed` says that no other code between the sampler and the model would see sampling begin again.
+
+        `steps` is how often each of its calls will come again.
+        """
         self._may_begin_again, others = may_begin_again, self._others
         self._steps_to_replay = steps if unnoticed and not others else 0  # Such code may change the model at any step.
         self._model_at_start = SavedInputs((), attributes=call.attributes()) if unnoticed and not others else None
@@ -99,7 +102,7 @@ class Supervisor:
             output = self._judged(call, record) if known is None and not others else None
         if output is None:
             if isinstance(known, Verdict):
-                self._follow(known)
+                self._follow(known, call)
             else:
                 self.not_compared = (
                     known or self.not_compared or f"{others[0]} is inside the model, and must not run twice"
@@ -223,7 +226,9 @@ class Supervisor:
             too_far, moved = comparison.too_far(tolerance)
             verdict = None if too_far else comparison.verdict(required, tolerance, self._timed)
             if verdict and self.replay and verdict.milliseconds[label(tuple(parts))] < LONGEST_REPLAYED_MS:
-                verdict.replay = self.replay.try_out(call, self.active, saved.restore)
+                is_blocked = self.replay.is_blocked(call)
+                verdict.replay = None if is_blocked else self.replay.try_out(call, self.active, saved.restore)
+                verdict.lacked += [REPLAY] * is_blocked
         except Exception as error:
             if is_gpu_fault(error):
                 raise
@@ -239,12 +244,12 @@ class Supervisor:
             _blame([parts[name] for name in too_far], f"moved the model's output by {min(moved, 9.99):.0%}", ())
         else:
             dropped = [part for name, part in parts.items() if not verdict.keeps(name)]
-            verdict.lacked = [name for part in dropped for name in part.lacks()]
+            verdict.lacked += [name for part in dropped for name in part.lacks()]
             record.write(verdict, lasting=not any(part.was_hindered() for part in dropped))
-            self._follow(verdict)
+            self._follow(verdict, call)
             is_provisional = comparison.is_provisional and not self._replayed_parts
             self._provisional = (record, call.shapes()) if is_provisional else None
-            if comparison.first_output_is_sound and len(self.active) == len(parts):
+            if comparison.first_output_is_sound and len(self.active) == len(parts) and not self._replayed_parts:
                 after_first.restore()
                 return output
         del output, after_first
@@ -253,11 +258,14 @@ class Supervisor:
             part.start_over()
         return self._sound_output(call)[0] if needs_output else None
 
-    def _follow(self, verdict: Verdict) -> None:
+    def _follow(self, verdict: Verdict, call: ModelCall) -> None:
         self.verdict, every = verdict, label(tuple(part.name for part in self.active))
         is_untimed = not self._timed and self._steps_to_replay
-        if self.replay and (is_untimed or verdict.gains_by_replay(every, self._steps_to_replay)):
+        gains = is_untimed or verdict.gains_by_replay(every, self._steps_to_replay)
+        if self.replay and gains and not self.replay.is_blocked(call):
             self._replayed_parts = list(self.active)
+            for part in self.active:
+                part.is_replayed = True
             return
         for part in self.active:
             if not verdict.keeps(part.name):

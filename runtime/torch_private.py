@@ -19,6 +19,8 @@ NAMES = {
     "global_pre_hooks": "torch.nn.modules.module:_global_forward_pre_hooks",
 }
 
+MODULE_CONTENTS = ("_modules", "_buffers", "_forward_hooks", "_forward_pre_hooks")  # Among a module's attributes.
+
 # These have public forms, which are too slow for every attention call or import the whole compiler.
 current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
@@ -48,10 +50,6 @@ def hooks_of(module: torch.nn.Module) -> list[Any]:
 
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
-
-
-def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
-    return module._buffers
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

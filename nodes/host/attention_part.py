@@ -15,6 +15,7 @@ from ...attention.captured import capturing
 from ...attention.precision import Precision
 from ...attention.request import Request
 from ...attention.run import Run
+from ...attention.site import CHECK_INTERVAL
 from ...compile_patches.blocks import find_blocks
 from ...runtime.current import current
 from ...runtime.errors import BadInputError
@@ -100,6 +101,7 @@ class AttentionPart(Part):
         else:
             run.step, in_range = self._schedule.at(call.options.get("sigmas"))
             run.request = request if in_range else request.as_exact()
+            run.is_replayed, run.compares_all = self.is_replayed, self.is_replayed and run.step % CHECK_INTERVAL == 0
         run.exact_blocks = self._settings.exact_blocks
         # Wan I2V's image cross-attention gives NaN when quantised, and ComfyUI 0.30 does not mark it.
         image = call.conditions.get("clip_fea") if self._takes_image_keys else None

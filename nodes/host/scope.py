@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...attention.selection import retry_unfinished_plans
 from ...runtime.forwards import put_back, wrapped_forwards
-from ...runtime.replay import Replay
+from ...runtime.replay import MOST_CAPTURES, REPLAY, Replay
 from ...runtime.saved_inputs import SavedInputs
 from ...runtime.supervisor import BeginAgain, Supervisor
 from ...runtime.verdict import Record
@@ -124,7 +124,7 @@ class Scope:
         self.models: dict[BaseModel, Supervised] = {}
         self.until_run_ends = contextlib.ExitStack()
         self.is_training = self.shares_its_steps = False
-        self._thread = threading.get_ident()
+        self._thread, self._steps_of_a_call = threading.get_ident(), 0
         self._steps, self._calls = 0, collections.Counter[BaseModel]()
 
     def report(self, error: BaseException | None) -> None:
@@ -144,6 +144,9 @@ class Scope:
         with notices.optional("scanning a step's output while the next one runs"):
             guider, _, extra, *_ = args
             self._only_comfyui_samples = only_comfyui_samples(guider, executor.class_obj, extra["model_options"])
+            # Each prompt of a schedule or an area is a call of its own.
+            prompts = max(len(conds or ()) for conds in guider.conds.values())
+            self._steps_of_a_call = (len(args[1]) - 1) // prompts if 0 < prompts <= MOST_CAPTURES // 2 else 0
         self._steps += len(args[1]) - 1
         # The sigmas and the options. No sampler writes to the noise or the latent, which inpainting reads at each step.
         saved, self._may_begin_again = SavedInputs(args[1:3]), True
@@ -249,12 +252,18 @@ class Scope:
         supervisor = supervised.supervisor = Supervisor(supervised.parts, others.names, patches.timed, replay)
         if others.can_be_left_out:
             supervisor.judge_alone(without_others(call), record)
-        return supervisor.first_call(call, record, self._may_begin_again, self._only_comfyui_samples, self._steps)
+        steps = self._steps_of_a_call
+        return supervisor.first_call(call, record, self._may_begin_again, self._only_comfyui_samples, steps)
 
     def _record(self, call: HostCall, supervised: Supervised) -> Record:
         measuring = self._patches.timed, self._patches.replayed and can_capture(call.device)
         subject = call.subject(), [part.subject(call.device) for part in supervised.parts], measuring
-        works = supervised.attention.works if supervised.attention else lambda _: False
+
+        def works(name: str) -> bool:
+            if name == REPLAY:
+                return ReplayedModel(call.model, call.device).obstacle(call) is None
+            return supervised.attention is not None and supervised.attention.works(name)
+
         supervised.size = call.latent_size()
         return Record(call.device, subject, works, supervised.size)
 

@@ -1,17 +1,19 @@
 """When steps are replayed, and that no bit changes. tests/server/test_replay_on_gpu.py has the real graphs."""
 
-import itertools
+import shutil
 from types import SimpleNamespace
 
 import comfy.ldm.common_dit
+import comfy.model_management
 import pytest
 import torch
 
 from sagepatch.attention import repair
+from sagepatch.cli.instruments import random_models
 from sagepatch.nodes.attention_patch import SagePatchAttention
 from sagepatch.nodes.compile_model import SagePatchCompile
-from sagepatch.nodes.host import scope
-from sagepatch.runtime import replay, timing, verdict
+from sagepatch.nodes.host import replayed_model, scope
+from sagepatch.runtime import replay, storage, timing, verdict
 from support.host import kept, ran_compiled, with_override
 from support.planted import Planted
 from support.recorded_graph import RecordedGraph
@@ -31,6 +33,7 @@ def card(monkeypatch):
     monkeypatch.setattr(replay, "CudaGraph", new_graph)
     monkeypatch.setattr(scope, "can_capture", lambda device: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (card.free, 2**40))
+    monkeypatch.setattr(comfy.model_management, "get_free_memory", lambda *_: card.free)
     yield card
     assert all(graph.operations is None for graph in card.graphs), "a graph outlived its run"
 
@@ -93,6 +96,36 @@ def test_a_wrapper_that_could_change_the_model_between_steps_prevents_it(wan):
     assert with_and_without(wan, model)[1].compile["replayed_calls"] == 0
 
 
+@pytest.mark.parametrize("what", ["hook", "global hook", "attribute", "method", "function"])
+def test_a_change_between_steps_ends_it(wan, monkeypatch, inside, what):
+    block, hooks = wan.model.model.diffusion_model.blocks[1], []
+    head = wan.model.model.diffusion_model.head
+    forward = type(head).forward
+
+    def halve(module, inputs, out):
+        return out / 2 if module is head else None
+
+    def change(step, *_):
+        if step == 3:
+            {
+                "hook": lambda: hooks.append(head.register_forward_hook(halve)),
+                "global hook": lambda: hooks.append(torch.nn.modules.module.register_module_forward_hook(halve)),
+                "attribute": lambda: changes.setattr(block.norm1, "eps", 5.0),
+                "method": lambda: changes.setattr(type(head), "forward", lambda *a: forward(*a) / 2),
+                "function": lambda: changes.setattr(comfy.ldm.common_dit, "pad_to_patch_size", lambda x, *_: x / 2),
+            }[what]()
+
+    runs = []
+    for model in (wan.model, kept(both(wan.model), True)):
+        with monkeypatch.context() as changes:
+            runs.append(wan.sample(model, steps=8, callback=change))
+        while hooks:
+            hooks.pop().remove()
+    stock, ours = runs
+    assert ours.error_against(stock) < 1e-4 < 0.01 < wan.sample(steps=8).error_against(stock)
+    assert ours.compile["replayed_calls"] in (2, 3) and "changed between steps" in ours.compile["not_replayed"]
+
+
 def test_a_module_that_counts_its_calls_is_never_captured(wan, card, inside, monkeypatch):
     head = wan.model.model.diffusion_model.head
     monkeypatch.setattr(head, "calls", 0, raising=False)
@@ -139,17 +172,25 @@ def checked(small, plant, monkeypatch):
     return SimpleNamespace(factor=factor, model=model)
 
 
-def test_every_layer_is_compared_again_after_eighteen_replayed_steps(wan, checked):
-    plain, replayed = with_and_without(wan, checked.model, steps=21)
-    assert replayed.compile["replayed_calls"] >= 18 and replayed.attention["checked_calls"] >= 2 * 6
+def test_every_layer_is_compared_twice_in_twenty_steps(wan, checked):
+    plain, replayed = with_and_without(wan, checked.model, steps=20)
+    assert replayed.compile["replayed_calls"] >= 17 and replayed.attention["checked_calls"] >= 2 * 6
     assert replayed.attention["worst_error"] == pytest.approx(plain.attention["worst_error"], rel=0.1)
 
 
-def test_a_kernel_that_goes_wrong_during_replay_is_found(wan, checked):
+def test_a_kernel_that_goes_wrong_during_replay_is_found_at_the_same_step_in_every_run(wan, checked):
     def spoil(step, *_):
         checked.factor.fill_(1.5 if step >= 3 else 1.01)
 
-    sampled = wan.sample(kept(checked.model, True), steps=26, callback=spoil)
+    def sample():
+        checked.factor.fill_(1.01)
+        return wan.sample(kept(checked.model, True), steps=26, callback=spoil)
+
+    first, sampled = sample(), sample()
+    replayed_model._verified.clear()
+    verdict.forget()
+    shutil.rmtree(storage.cache_folder() / "verdicts")
+    assert torch.equal(first.latent, sampled.latent) and torch.equal(sample().latent, sampled.latent)
     assert sum(len(redo["layers"]) for redo in sampled.attention["redone"]) == 6
     assert sampled.attention["calls"]["native"] >= 4 * 6 and sampled.compile["replayed_calls"] > 18
 
@@ -159,9 +200,10 @@ def test_attention_that_python_has_to_check_is_not_captured(wan, plant):
     assert "planted" in with_and_without(wan, both(wan.model, "planted"))[1].compile["not_replayed"]
 
 
-@pytest.mark.parametrize(("replay_ms", "steps", "is_replayed"), [(30, 6, True), (30, 2, False), (99, 20, False)])
-def test_the_verdict_replays_where_a_whole_run_gains(wan, inside, graphs, monkeypatch, replay_ms, steps, is_replayed):
-    clock = SimpleNamespace(now=0.0)
+@pytest.fixture
+def clock(inside, graphs, monkeypatch):
+    """A model call takes 100 ms as stock and 115 compiled."""
+    clock = SimpleNamespace(now=0.0, replay_ms=30)
 
     def takes(ms, result=None):
         clock.now += ms
@@ -170,15 +212,38 @@ def test_the_verdict_replays_where_a_whole_run_gains(wan, inside, graphs, monkey
     launch, fake_time = RecordedGraph.replay, SimpleNamespace(perf_counter=lambda: clock.now / 1000)
     inside(lambda x: takes(100, x))
     graphs.backend = lambda graph: lambda *inputs: takes(5, graph(*inputs))
-    monkeypatch.setattr(RecordedGraph, "replay", lambda graph: takes(replay_ms, launch(graph)))
+    monkeypatch.setattr(RecordedGraph, "replay", lambda graph: takes(clock.replay_ms, launch(graph)))
     monkeypatch.setattr(timing.Stopwatch, "_now", lambda _: clock.now)
     for module in (verdict, replay):
         monkeypatch.setattr(module, "time", fake_time)
-    model, runs = SagePatchCompile.execute(wan.model)[0], []
+    return clock
+
+
+@pytest.mark.parametrize(("replay_ms", "steps", "is_replayed"), [(30, 6, True), (30, 2, False), (99, 20, False)])
+def test_the_verdict_replays_where_a_whole_run_gains(wan, clock, replay_ms, steps, is_replayed):
+    model, runs, clock.replay_ms = SagePatchCompile.execute(wan.model)[0], [], replay_ms
     for _ in range(2):
         runs.append(wan.sample(model, steps=steps))
         verdict.forget()
-    for run, other in itertools.permutations(runs):
-        assert torch.equal(run.latent, other.latent) and bool(run.compile["replayed_calls"]) == is_replayed
-        assert bool(run.compile["stepped_aside"]) != is_replayed
-        assert run.compile["verdict"]["ms"] == pytest.approx(replay_ms if is_replayed else 100)
+    assert torch.equal(runs[0].latent, runs[1].latent)
+    for report in (run.compile for run in runs):
+        assert bool(report["replayed_calls"]) == is_replayed != bool(report["stepped_aside"])
+        assert report["verdict"]["ms"] == pytest.approx(replay_ms if is_replayed else 100)
+
+
+def test_a_node_that_gains_only_by_replay_follows_the_room_on_the_card(wan, clock, card):
+    for card.free, is_replayed in ((2**28, False), (2**40, True), (2**28, False)):
+        verdict.forget()
+        report = wan.sample(SagePatchCompile.execute(wan.model)[0], steps=STEPS).compile
+        assert bool(report["replayed_calls"]) == is_replayed != bool(report["stepped_aside"])
+        assert is_replayed or "no room" in report["not_replayed"]
+
+
+def test_a_schedule_of_many_prompts_is_not_replayed(wan, clock, monkeypatch):
+    def scheduled(architecture):
+        ((text, options),), latent = inputs(architecture)
+        return [[text, {**options, "start_percent": n / 5, "end_percent": (n + 1) / 5}] for n in range(5)], latent
+
+    inputs = random_models.random_inputs
+    monkeypatch.setattr(random_models, "random_inputs", scheduled)
+    assert "gains nothing" in wan.sample(SagePatchCompile.execute(wan.model)[0], steps=10).compile["stepped_aside"]

@@ -36,7 +36,8 @@ def keep_and_wait(out):
     out.sum().item()
 
 IN_CAPTURE = {
-    "wait": keep_and_wait, "cancel": cancel, "other bits": lambda out: out.mul_(1.01),
+    "wait": keep_and_wait, "cancel": cancel, "synchronize": lambda out: torch.cuda.synchronize(),
+    "other bits": lambda out: out.mul_(1.01),
     "copy": lambda out: torch.ones(4).to(out.device, non_blocking=True),
 }
 
@@ -119,7 +120,13 @@ def test_replay_changes_no_bit_and_gives_its_memory_back(server, model, backend,
 
 
 @pytest.mark.parametrize(
-    ("what", "why"), [("wait", "waits for the GPU"), ("copy", "copies from the CPU"), ("other bits", "bits")]
+    ("what", "why"),
+    [
+        ("wait", "waits for the GPU"),
+        ("synchronize", "waits for the GPU"),
+        ("copy", "copies from the CPU"),
+        ("other bits", "bits"),
+    ],
 )
 def test_a_capture_that_fails_costs_only_the_replay(server, what, why):
     sample(server)
