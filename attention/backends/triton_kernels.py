@@ -81,7 +81,7 @@ class TritonKernels(Backend):
 
 
 class IntegerValues(TritonKernels):
-    """The `mma.sync` kernel with both products in INT8. No other kernel has that form, so its limits are the backend's."""
+    """The `mma.sync` kernel with both products in INT8. No other kernel has that form, so the limits are its own."""
 
     limits = replace(TritonKernels.limits, head_dims=MMA_HEAD_DIMS, dtypes=HALF_DTYPES, causal="never")
 

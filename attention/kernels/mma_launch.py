@@ -40,7 +40,13 @@ def shared_bytes(dim: int, fp8: bool, tiles: Tiles) -> int:
 
 def macros(dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) -> list[str]:
     form, product = ("INT8", "mma_u8") if tiles.integer_values else ("FP8", "mma_fp8") if fp8 else ("FP16", "mma_fp16")
-    values = {"FORM": form, "MULTIPLY": product, "BF16": int(dtype == torch.bfloat16), "DIM": dim, "LISTED": int(listed)}
+    values = {
+        "FORM": form,
+        "MULTIPLY": product,
+        "BF16": int(dtype == torch.bfloat16),
+        "DIM": dim,
+        "LISTED": int(listed),
+    }
     values |= dict(zip(("PROGRAMS", "RUNS", "CLAMP"), tiles.tuning))
     return [f"-D{name}={value}" for name, value in values.items()]
 
@@ -52,7 +58,9 @@ def cubin(generation: int, dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles
 
 
 @functools.cache
-def loaded_kernel(device: torch.device, dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) -> nvrtc.Kernel:
+def loaded_kernel(
+    device: torch.device, dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool
+) -> nvrtc.Kernel:
     major, minor = torch.cuda.get_device_capability(device)
     code = cubin(10 * major + minor, dtype, dim, fp8, tiles, listed)
     return nvrtc.Kernel(code, "attend_mma", device.index, 32 * tiles.warps, shared_bytes(dim, fp8, tiles))

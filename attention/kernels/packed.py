@@ -1,4 +1,4 @@
-"""Packs a call's K and V for either attention kernel, and its Q for the portable one."""
+"""Packs a call's K and V for any attention kernel, and its Q for the portable one."""
 
 import functools
 import math
@@ -80,7 +80,7 @@ def pack_keys_and_values(call: Call, fp8: bool, shape: Tiles) -> Packed:
     start(
         packing.pack_keys_and_values, 2 * tiles,
         k, *k.stride(), v, *v.stride(), mask, *mask_strides, *packed, call.kv_heads, call.keys,
-        call.head_dim, dim, keys, fp8 and not shape.integer_values, transposed, largest_value(fp8, shape), num_warps=4,
+        call.head_dim, dim, keys, fp8, transposed, largest_value(fp8, shape), num_warps=4,
     )  # fmt: skip
     return packed
 

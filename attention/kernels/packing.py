@@ -89,9 +89,9 @@ def load_bias(pointers, inside):
 )
 def pack_keys_and_values(
     k, k_batch, k_token, k_head, k_channel, v, v_batch, v_token, v_head, v_channel,
-    mask, mask_batch, mask_head, mask_key, packed_k, packed_v, metadata, centres, rotation, channel_scales, heads, length,
-    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr, TRANSPOSED: tl.constexpr,
-    LARGEST_VALUE: tl.constexpr,
+    mask, mask_batch, mask_head, mask_key, packed_k, packed_v, metadata, centres, rotation, channel_scales,
+    heads, length, HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr,
+    TRANSPOSED: tl.constexpr, LARGEST_VALUE: tl.constexpr,
 ):  # fmt: skip
     """One pass. Even jobs pack a tile of K: centred, rotated, INT8. Odd ones a tile of V: INT8, FP8 or fp16."""
     job = tl.program_id(0)
@@ -142,13 +142,14 @@ def pack_keys_and_values(
             is_biased = tl.where((start == 0) & (length <= FEW_KEYS), 1.0, is_biased)
         tl.store(tile_info + IS_BIASED, is_biased)
 
-        if FP8 or channel_scales is not None:  # Keys in the order in which the attention kernels leave the probabilities.
+        if FP8 or channel_scales is not None:  # Keys in the order in which the kernels leave 8-bit probabilities.
             rows = start + ((slots & ~14) | ((slots & 2) << 2) | ((slots & 12) >> 1))
         values = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
         values = values.to(tl.float32)
         if mask is not None:  # Hidden values would set the scale of those that are seen.
             own_bias = load_bias(mask + rows.to(tl.int64) * mask_key, rows < length)
-            values *= ((own_bias > -float("inf")) & (own_bias >= tl.max(bias) + HIDING_BIAS / 2)).to(tl.float32)[:, None]
+            counts = (own_bias > -float("inf")) & (own_bias >= tl.max(bias) + HIDING_BIAS / 2)
+            values *= counts.to(tl.float32)[:, None]
         if channel_scales is not None:  # A channel far above the average would use up INT8's range.
             some = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, sampled, length, HEAD_DIM, DIM)
             shares = tl.full([CENTRE_ROWS], 1.0 / CENTRE_ROWS, tl.float32)

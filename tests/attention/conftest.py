@@ -29,8 +29,6 @@ def backend(request, monkeypatch):
         fp8, tiles = FORMS[request.param]
         skip_without_fp8(fp8)
         request.getfixturevalue("fresh_cache")
-        request.getfixturevalue("mma_anywhere")
-        monkeypatch.setattr(BACKENDS[name], "problems", lambda device: [])
         monkeypatch.setattr(BACKENDS[name], "_tiles", {tiles.name: tiles})
         monkeypatch.setattr(BACKENDS[name], "variants", lambda call: (tiles.name,))
     return name

@@ -10,13 +10,13 @@ from sagepatch.attention.call import Call
 from sagepatch.attention.kernels import launch
 from sagepatch.attention.kernels.reference import reference_attention
 from sagepatch.attention.kernels.tiles import HOPPER, portable_tiles
-from support.mma import MMA
+from support.mma import FORMS, MMA
 from support.tensors import DEVICE, OWN, bound, error, qkv, served_by, with_a_sink
 
 own = pytest.mark.parametrize("backend", [*OWN, *MMA], indirect=True)
 own_and_native = pytest.mark.parametrize("backend", ["native", *OWN, *MMA], indirect=True)
 WIDE = (torch.bfloat16, torch.float32)
-WIDE_DTYPES = [*product(OWN, WIDE), *product(MMA, [torch.bfloat16])]
+WIDE_DTYPES = [*product(OWN, WIDE), *(pytest.param(name, torch.bfloat16, marks=pytest.mark.gpu) for name in FORMS)]
 OFFERED = sorted(
     {
         (fp8, tiles)

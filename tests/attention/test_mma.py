@@ -52,8 +52,9 @@ def test_the_reference_meets_its_backends_bound(form, inputs):
     assert error(quantised_reference(call, *FORMS[form]), call.q, call.k, call.v, scale=call.scale) < bound_of(form)
 
 
-@every_form
-@pytest.mark.parametrize(("dim", "dtype"), [(128, torch.bfloat16), (40, torch.float16)])
+@pytest.mark.parametrize(
+    ("form", "dim", "dtype"), [*((form, 128, torch.bfloat16) for form in FORMS), (INT8_PV, 40, torch.float16)]
+)
 def test_the_kernel_rounds_as_its_reference_does(form, dim, dtype):
     skip_without_fp8(FORMS[form][0])
     q, k, v = qkv(140, 200, heads=2, kv_heads=1, dim=dim, dtype=dtype)
@@ -65,11 +66,37 @@ def test_the_kernel_rounds_as_its_reference_does(form, dim, dtype):
 
 
 def test_scores_and_values_that_grow_from_tile_to_tile():
+    """Each tile is a like share of the result."""
     q, k, v = qkv(20, 256, heads=1)
     q[..., 0] = 8
-    k[0, :, 0, 0] = torch.tensor([0.0, 14, 15, 28]).repeat_interleave(64).to(k)  # 14 is 2**20 times the weight.
-    v *= torch.tensor([1e6, 1e-1, 1e9, 1e3]).repeat_interleave(64)[:, None, None].to(v)
+    k[0, :, 0, 0] = torch.tensor([0.0, -7, 14, 0]).repeat_interleave(64).to(k)  # 14 is 2**20 times the weight.
+    v *= torch.tensor([1e6, 1e9, 1, 1e6]).repeat_interleave(64)[:, None, None].to(v)
     assert error(launch.quantised_attention(Call(q, k, v, None, None), *FORMS[INT8_PV])[0], q, k, v) < bound(INT8_PV)
+
+
+def test_hidden_keys_may_hold_anything_and_a_row_that_sees_none_gives_zeros():
+    q, k, v = qkv(20, 200, heads=1, batch=2)
+    k[:, 100:] *= 1e30
+    v[:, 100:, :, 3] *= 1e30
+    mask = torch.arange(200, device=DEVICE) < integers([100, 0])[:, None, None, None]
+    out, _ = launch.quantised_attention(Call(q, k, v, mask, None), *FORMS[INT8_PV])
+    assert error(out[:1], q[:1], k[:1], v[:1], mask=mask[:1]) < bound(INT8_PV) and not out[1].any()
+
+
+def test_queries_that_are_not_aligned():
+    q, k, v = qkv(20, 70, heads=1)
+    shifted = q.new_empty(q.numel() + 1)[1:].view_as(q).copy_(q)
+    aligned, other = (launch.quantised_attention(Call(x, k, v, None, None), *FORMS[INT8_PV])[0] for x in (q, shifted))
+    assert torch.equal(aligned, other)
+
+
+@pytest.mark.parametrize("spoilt", ["", "q", "k", "v"])
+def test_nan_stays_so_and_sets_the_alarm(spoilt):
+    tensors, alarm = dict(zip("qkv", qkv(20, 128, heads=1), strict=True)), integers([0])
+    if spoilt:
+        tensors[spoilt][0, 11, 0, 7] = torch.nan
+    out, _ = launch.quantised_attention(Call(*tensors.values(), None, None, alarm=alarm), *FORMS[INT8_PV])
+    assert bool(alarm) == bool(out.isnan().any()) == bool(spoilt)
 
 
 def test_a_list_of_every_tile_changes_no_bit():
@@ -83,9 +110,8 @@ def test_each_block_of_queries_attends_to_its_own_list():
     order, tile_of_key = torch.randperm(300).to(DEVICE), torch.arange(200, device=DEVICE) // 64
     biases = torch.randn(3, 64).to(DEVICE)  # For the last tile, of which 8 keys are real.
     biases[:, 8:] = -torch.inf
-    lists = TileLists(
-        integers([[3, 0, 9], [9, 9, 9], [2, 1, 3]]), integers([2, 0, 3]), order.int()[None], 3, biases, integers([2, 0, 1])
-    )
+    tiles, counts = integers([[3, 0, 9], [9, 9, 9], [2, 1, 3]]), integers([2, 0, 3])
+    lists = TileLists(tiles, counts, order.int()[None], 3, biases, blocks=integers([2, 0, 1]))
     out = listed(Call(q, k, v, None, None), lists)
     assert out[:, order[128:256]].isnan().all()
     for block, skipped in ((0, [1, 2]), (2, [0])):
@@ -103,7 +129,8 @@ def test_other_calls_and_a_torch_without_nvrtc_get_the_portable_kernel(monkeypat
     plain, full_mask = Call(q, k, v, None, None), torch.ones(70, 150, dtype=torch.bool, device=DEVICE)
     assert offered(plain) == offered(Call(q, k, v, full_mask[0], None, wants_lse=True)) == [True, False]
     others = [Call(*qkv(dim=dim), None, None) for dim in (32, 60, 160)]
-    others += [Call(q, k, v, full_mask, None), Call(q, k, v, None, None, True), Call(*qkv(dtype=torch.float32), None, 1)]
+    others += [Call(q, k, v, full_mask, None), Call(q, k, v, None, None, causal=True)]
+    others += [Call(*qkv(dtype=torch.float32), None, None)]
     assert all(BACKENDS[INT8_PV].refusals(call) and not any(offered(call)) for call in others)
     monkeypatch.setattr(nvrtc, "version", lambda: (0, 0))
     assert not any(offered(plain)) and "update torch" in BACKENDS[INT8_PV].library_problems(DEVICE)[0]

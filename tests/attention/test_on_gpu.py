@@ -79,7 +79,9 @@ def test_fused_views_past_32_bit_offsets(backend, fused_views):
 
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize(
-    "backend", [*OWN, *MMA, *(name for name in ("native", "sage", "kitchen") if name in present_backends())], indirect=True
+    "backend",
+    [*OWN, *MMA, *(name for name in ("native", "sage", "kitchen") if name in present_backends())],
+    indirect=True,
 )
 def test_dense_tensors_past_32_bit_offsets(backend):
     q = torch.randn(1, 2**21 + 300, 8, 128, dtype=torch.bfloat16, device=DEVICE)

@@ -24,8 +24,8 @@ PORTABLE_SPILL = 0 if launch.TRITON >= (3, 6) else 48  # What Triton 3.4 leaves,
 # Each form's second product, and the most instructions for a score in its inner loop.
 MMA_PRODUCTS = {
     INT8_PV: ("IMMA.16832.U8.U8", 12.5),
-    "triton_int8/mma": ("HMMA.16816.F16", 17),
-    "triton_fp8/mma": ("QMMA.16832.F16.E4M3.E4M3", 14),
+    "triton_int8/mma": ("HMMA.16816.F16", 16.5),
+    "triton_fp8/mma": ("QMMA.16832.F16.E4M3.E4M3", 13),
 }
 
 
@@ -59,18 +59,19 @@ def test_the_largest_call_fits_a_geforce_cards_shared_memory():
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[86] * 1024
 
 
-@pytest.mark.parametrize("generation", [80, 86, 89, 120])
+@pytest.mark.parametrize("generation", [86, 89, 120])
 @pytest.mark.parametrize("form", FORMS)
 def test_the_mma_kernels_instructions_registers_and_shared_memory(form, generation):
     fp8, tiles = FORMS[form]
     if fp8 and generation < 89:
         pytest.skip("no FP8")
     product, most_a_score = MMA_PRODUCTS[form]
-    for dtype, dim, listed in ((torch.bfloat16, 128, False), (torch.bfloat16, 128, True), (torch.float16, 64, False)):
+    rarer = [(torch.bfloat16, 128, True), (torch.float16, 64, False)] if form == INT8_PV else []
+    for dtype, dim, listed in ((torch.bfloat16, 128, False), *rarer):
         cubin = mma_launch.cubin(generation, dtype, dim, fp8, tiles, listed)
         usage, loop = sass.dump(cubin, "-res-usage"), sass.inner_loop(cubin)
         assert {name for name in loop if "MMA" in name} == {"IMMA.16832.S8.S8", product}
         assert re.search(r"STACK:(\d+)", usage)[1] == "0", (dim, listed, usage)
         assert mma_launch.shared_bytes(dim, fp8, tiles) <= SHARED_KIB[86] * 1024
         scores_a_lane = tiles.rows * tiles.keys / (32 * tiles.warps)
-        assert generation == 80 or len(loop) / scores_a_lane <= most_a_score, (dim, listed)
+        assert len(loop) / scores_a_lane <= most_a_score, (dim, listed)

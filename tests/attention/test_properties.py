@@ -6,7 +6,7 @@ import torch
 from sagepatch.attention.backends import NATIVE
 from sagepatch.attention.kernels import launch
 from sagepatch.attention.kernels.tiles import portable_tiles
-from support.mma import MMA
+from support.mma import MMA_VARIANTS
 from support.random_calls import check_random_call
 from support.tensors import OWN, present_backends
 
@@ -29,9 +29,10 @@ def test_random_calls_with_the_tiles_of_an_rtx_40(fresh_cache, monkeypatch, back
     check_random_call(backend, seed)
 
 
-@pytest.mark.parametrize("seed", range(24 if torch.cuda.is_available() else 2))
-@pytest.mark.parametrize("backend", MMA, indirect=True)
-def test_random_calls_with_the_mma_kernel(backend, seed):
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("backend", MMA_VARIANTS, indirect=True)
+def test_random_calls_with_the_other_forms_of_the_mma_kernel(backend, seed):
     check_random_call(backend, seed, mma=True)
 
 

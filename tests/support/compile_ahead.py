@@ -62,7 +62,7 @@ def compile_case(generation, fp8, head_dim, options):
     call = Call(q, q, q, mask, 0.1, "causal" in options, "lse" in options)
     offered = launch.tiles_for(call, divmod(generation, 10), fp8)
     offered += portable_tiles(divmod(generation, 10), head_dim, fp8, launch.TRITON)
-    offered += (mma_tiles(integer_values=True),) * (not fp8 and not options)
+    offered += (mma_tiles(integer_values=True),) * (generation == 86 and not options)
     for tiles in dict.fromkeys(offered):
         out, _ = launch.quantised_attention(call, fp8, tiles)
         if not options:

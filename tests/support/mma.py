@@ -12,9 +12,9 @@ FORMS = {  # What `quantised_attention` takes.
     "triton_int8/mma": (False, mma_tiles()),
     "triton_fp8/mma": (True, mma_tiles(fp8=True)),
 }
-# The forms share all but a few lines, so the slow stand-in for a GPU takes the awkward inputs in the first alone.
-MMA_VARIANTS = [pytest.param(name, marks=pytest.mark.gpu) for name in FORMS if name != INT8_PV]
-MMA = [INT8_PV, *MMA_VARIANTS]
+# For the `backend` fixture. The stand-in for a GPU is too slow for the tests that all kernels share.
+MMA = [pytest.param(name, marks=pytest.mark.gpu) for name in FORMS]
+MMA_VARIANTS = MMA[1:]  # Those that are one of several kernels of their backend.
 
 
 def skip_without_fp8(fp8):

@@ -13,8 +13,6 @@ typedef unsigned int u32;
 typedef long long i64;
 #define INLINE inline
 #define UNROLLED for
-#define __constant__
-#define __byte_perm(a,b,c) 0
 #define __global__
 #define __shared__
 #define __align__(bytes)
