@@ -59,7 +59,7 @@ def test_many_faint_keys_behind_one_strong_key(backend):
 
 
 def test_few_keys_as_in_cross_attention(backend):
-    """On such inputs SageAttention 2.2 is 3.8% off and Comfy Kitchen 1.5%. With PV in 8 bits we allow 1.05 times that."""
+    """On such inputs SageAttention 2.2 is 3.8% off and Comfy Kitchen 1.5%. 8-bit PV may have 1.05 times that."""
     limit = {"triton_fp8": 0.0395, "triton_int8": 0.015, INT8_PV: 1.05 * 0.015}[backend]
     q, k, v = qkv(4096, 512, heads=12, dim=128)
     exact, _ = reference_attention(q, k, v)

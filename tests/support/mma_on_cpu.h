@@ -82,11 +82,16 @@ inline void await_copies() {
 }
 inline void load_matrices(u32 (&to)[4], u32 row) {
     const u32 lane = threadIdx.x % 32;
-    exchange({row}, [&](auto of) { for (u32 i = 0; i < 4; i++) memcpy(to + i, shared + of(8 * i + lane / 4, 0) + lane % 4 * 4, 4); });
+    exchange({row}, [&](auto of) {
+        for (u32 i = 0; i < 4; i++) memcpy(to + i, shared + of(8 * i + lane / 4, 0) + lane % 4 * 4, 4);
+    });
 }
 
 inline u32 fp16_bits(float x) { return std::bit_cast<unsigned short>((_Float16)x); }
-inline u32 bf16_bits(float x) { const u32 b = __float_as_uint(x); return x != x ? 0x7FFF : (b + 0x7FFF + (b >> 16 & 1)) >> 16; }
+inline u32 bf16_bits(float x) {
+    const u32 bits = __float_as_uint(x);
+    return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
 inline double of_fp16(u32 x) { return std::bit_cast<_Float16>((unsigned short)x); }
 inline double of_bf16(u32 x) { return __uint_as_float(x << 16); }
 inline double of_s8(u32 x) { return (signed char)x; }
@@ -129,7 +134,9 @@ MMA(mma_fp8, 8, of_fp8, 2, INTO_FP16_PAIR)
 inline float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float reciprocal(float x) { return 1 / x; }
 inline float max_keeping_nan(float a, float b) { return a != a || a > b ? a : b; }
-inline u32 add_fp16_pairs(u32 a, u32 b) { return to_fp16_pair(of_fp16(a) + of_fp16(b), of_fp16(a >> 16) + of_fp16(b >> 16)); }
+inline u32 add_fp16_pairs(u32 a, u32 b) {
+    return to_fp16_pair(of_fp16(a) + of_fp16(b), of_fp16(a >> 16) + of_fp16(b >> 16));
+}
 inline u32 add_bytes(u32 x, u32 sum) { return sum + of_u8(x) + of_u8(x >> 8) + of_u8(x >> 16) + of_u8(x >> 24); }
 inline u32 to_bytes(std::initializer_list<float> values, float lowest) {
     u32 bytes = 0;

@@ -21,7 +21,7 @@ def dump(cubin, option):
 
 
 def inner_loop(cubin):
-    """The names of the instructions on the shortest way from the first barrier back to it, which skips rare branches."""
+    """The instructions on the shortest way from the first barrier back to it, which skips rare branches."""
     pattern = r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?(\S+)(.*?);"
     code = {int(address, 16): rest for address, *rest in re.findall(pattern, dump(cubin, "-sass"))}
     start = next(address for address, (_, name, _) in code.items() if name.startswith("BAR.SYNC"))
