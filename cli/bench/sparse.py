@@ -21,7 +21,7 @@ from .tables import table
 PIXELS = 2520  # 32,401 tokens, about as many as Wan has at 480p.
 HEADS_IN_A_CALL = 24  # Of size 64: as much work as Wan 1.3B's 12 of 128.
 STEPS = 20
-AIMS, TAUS, KEPT = (0.015, 0.025, 0.04, 0.06, AIM), (0.0, 0.5, 1.0, 1.3), (0.05, 0.1, 0.2, 0.3, 0.5)
+AIMS, TAUS, KEPT = (0.02, 0.03, 0.045, 0.06, AIM), (0.0, 0.5, 1.0, 1.3), (0.05, 0.1, 0.2, 0.3, 0.5)
 Inputs = tuple[Tensor, Tensor, Tensor]
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # NHD.
 
