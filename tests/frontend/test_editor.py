@@ -150,7 +150,9 @@ def test_reports_from_a_gpu_lead_with_the_verdict(editor):
     expect(lead["attention"]).to_have_text([f"Sampler 2: {said}", f"Sampler 1: {no_gain}"])
 
     replay(editor, (attention, "attention", "sparse"))
-    expect(lead["attention"]).to_contain_text(["Sparse attention skipped 10% in 100 calls, at worst 13% off.", "Compare"])
+    expect(lead["attention"]).to_contain_text(
+        ["Sparse attention skipped 10% in 100 calls, at worst 13% off.", "Compare"]
+    )
 
     replay(editor, (attention, "attention", "redone"))
     expect(lead["attention"].last).to_contain_text(re.compile(r"triton_fp8 .+ in block \d.+ Redone with"))
@@ -278,9 +280,6 @@ def test_a_long_status_stays_in_its_node_and_off_the_one_below(editor):
     attention = editor.add("SagePatchAttention", 0, 0)
     height = editor.page.evaluate("id => app.rootGraph.getNodeById(id).size[1]", attention)
     below = editor.add("KSampler", 0, height + 90)
-    replay(editor, (attention, "attention", "sparse"))
-    expect(lead["attention"]).to_contain_text(["Sparse attention skipped 10% in 100 calls, at worst 13% off.", "Compare"])
-
     replay(editor, (attention, "attention", "redone"))
     editor.status("attention").get_by_text("Details").dispatch_event("click")
     box = editor.status("attention")
