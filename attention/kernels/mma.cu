@@ -2,7 +2,7 @@
 //
 // A program takes 128 queries and goes through tiles of 64 keys. A "strip" is the 16 queries of one matrix instruction.
 // Each warp has two, and a lane holds two rows of each: r = 0 and 1. Scores are in base 2.
-// mma_launch.py defines FORM, BF16, DIM and LISTED.
+// mma_launch.py defines FORM, MULTIPLY_VALUES (that form's instruction), BF16, DIM and LISTED.
 
 #include "mma_ptx.cuh"
 
@@ -54,7 +54,6 @@ struct TileInfo {
     float k_scale, v_scale, is_biased, unused;
 };
 
-#define MULTIPLY_VALUES MULTIPLY
 // What a lane has summed over the tiles so far, relative to 2^reference and to a V scale of 1 / v_inverse.
 struct Sums {
     float out[STRIPS][DIM / 8][4];
@@ -93,14 +92,14 @@ template <int ROW_BYTES> INLINE u32 swizzled(u32 row, u32 chunk) {
 // The row of V's tile that holds a channel. In this order a lane ends with eight neighbouring channels: one store.
 INLINE constexpr u32 row_of(u32 channel) { return channel & ~30 | (channel & 6) << 2 | (channel & 24) >> 2; }
 
-// A warp copies one run of bytes, so a lane needs one address. The swizzle is linear in XOR, so its steps are constants.
+// A warp copies one run of bytes, so a lane needs one address. The swizzle is linear in XOR: its steps are constants.
 template <int BYTES, int ROW_BYTES, bool IS_V> INLINE void copy_tile(u32 to, const char* from) {
     const auto place_of = [](u32 byte) {
         return swizzled<ROW_BYTES>(IS_V ? row_of(byte / ROW_BYTES) : byte / ROW_BYTES, byte % ROW_BYTES / 16);
     };
-    const u32 first = RUNS ? threadIdx.x / 32 * (BYTES / WARPS) + lane() * 16 : threadIdx.x * 16;
+    const u32 first = threadIdx.x / 32 * (BYTES / WARPS) + lane() * 16;
     to += __cvta_generic_to_shared(shared), from += first;
-    UNROLLED (u32 step = 0; step < (RUNS ? BYTES / WARPS : BYTES); step += RUNS ? 32 * 16 : THREADS * 16) {
+    UNROLLED (u32 step = 0; step < BYTES / WARPS; step += 32 * 16) {
         const u32 chunk = place_of(step) % ROW_BYTES, rows = place_of(step) - chunk;
         copy_16_bytes(to + (place_of(first) ^ chunk) + rows, from + step);
     }
@@ -377,14 +376,15 @@ INLINE void store_rows(const Arguments& a, const Place& place, const Sums& sums)
 
 // V's tile arrives during the first product, and the next of K during the second. Two programs share a core and run
 // out of step, so one's softmax overlaps the other's products.
-extern "C" __global__ void __launch_bounds__(THREADS, PROGRAMS) attend_mma(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) attend_mma(const Arguments a) {
     const Place place(a);
     const u32 first_tile = place.slice / a.group * a.key_tiles;
     const int* list = a.tile_lists + (i64)place.block * a.list_length;
     const int count = LISTED ? a.tile_counts[place.block] : a.key_tiles;
     if (count == 0) return;
 
-    int index = 0, tile = LISTED ? __ldg(list) : 0;
+    const auto tile_at = [&](int index) { return LISTED ? __ldg(list + index) : index; };
+    int index = 0, tile = tile_at(0);
     copy_keys(a, first_tile + tile);
     float q_scales[STRIPS][2];
     quantise_queries(a, place, q_scales);
@@ -394,7 +394,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, PROGRAMS) attend_mma(const
     do {
         await_copies();
         copy_values(a, first_tile + tile);
-        const int next = LISTED ? __ldg(list + min(index + 1, count - 1)) : index + 1;
+        const int next = tile_at(min(index + 1, count - 1));
         Scores scores[STRIPS];
         multiply_keys(scores);
 
@@ -414,11 +414,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, PROGRAMS) attend_mma(const
         if (__builtin_expect(__any_sync(WHOLE_WARP, outgrown), 0)) move_references(sums, lines, info.v_scale);
 
         await_copies();
-        if (CLAMP) copy_keys(a, first_tile + (LISTED ? next : min(next, count - 1)));
-        else if (index + 1 < count) copy_keys(a, first_tile + next);
+        copy_keys(a, first_tile + next);  // The last tile is fetched twice, which is 2% faster than a branch.
         add_tile(scores, lines, info.v_scale, sums);
-        tile = next;
+        tile = LISTED ? next : index + 1;
     } while (++index < count);
-    if (CLAMP) await_copies();
+    await_copies();
     store_rows(a, Place(a), sums);  // Found anew, so that the loop keeps no registers for it.
 }

@@ -40,14 +40,8 @@ def shared_bytes(dim: int, fp8: bool, tiles: Tiles) -> int:
 
 def macros(dtype: torch.dtype, dim: int, fp8: bool, tiles: Tiles, listed: bool) -> list[str]:
     form, product = ("INT8", "mma_u8") if tiles.integer_values else ("FP8", "mma_fp8") if fp8 else ("FP16", "mma_fp16")
-    values = {
-        "FORM": form,
-        "MULTIPLY": product,
-        "BF16": int(dtype == torch.bfloat16),
-        "DIM": dim,
-        "LISTED": int(listed),
-    }
-    values |= dict(zip(("PROGRAMS", "RUNS", "CLAMP"), tiles.tuning))
+    bf16 = int(dtype == torch.bfloat16)
+    values = {"FORM": form, "MULTIPLY_VALUES": product, "BF16": bf16, "DIM": dim, "LISTED": int(listed)}
     return [f"-D{name}={value}" for name, value in values.items()]
 
 

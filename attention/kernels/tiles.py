@@ -18,7 +18,6 @@ class Tiles:
     specialised: bool = False  # For the Hopper kernel.
     mma: bool = False  # For the `mma.sync` kernel.
     integer_values: bool = False  # Its second product in INT8.
-    tuning: tuple[int, ...] = (2, 1, 0)
 
     @property
     def name(self) -> str:
@@ -40,7 +39,7 @@ def padded_head_dim(head_dim: int) -> int:
 MMA_HEAD_DIMS = range(40, 129, 8)
 
 
-def mma_tiles(fp8: bool = False, integer_values: bool = False) -> Tiles:
+def mma_tiles(integer_values: bool = False) -> Tiles:
     """With 128 keys, a strong one rounds too many others to zero in INT8: 6.4% off in DINOv2's worst head, not 3.6%."""
     return Tiles(128, 64, 4, 1, half_accumulator=not integer_values, mma=True, integer_values=integer_values)
 

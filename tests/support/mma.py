@@ -10,7 +10,7 @@ from .tensors import INT8_PV
 FORMS = {  # What `quantised_attention` takes.
     INT8_PV: (False, mma_tiles(integer_values=True)),
     "triton_int8/mma": (False, mma_tiles()),
-    "triton_fp8/mma": (True, mma_tiles(fp8=True)),
+    "triton_fp8/mma": (True, mma_tiles()),
 }
 # For the `backend` fixture. The stand-in for a GPU is too slow for the tests that all kernels share.
 MMA = [pytest.param(name, marks=pytest.mark.gpu) for name in FORMS]
