@@ -109,3 +109,12 @@ def test_the_table_of_steps_says_when_a_row_does_not_repeat_itself():
     setting = {"steps": 2, "depth": 1, "gigabytes": 12, "comfyui": "0.33.0", "kitchen_cuda": True, "run_apart": []}
     text = steps.as_text({**STEPS, **setting, "rows": rows})
     assert "Two runs of stock differ by 2.00%." in text and "Two runs of auto" not in text
+
+
+def test_the_sparse_table_and_its_chart(tmp_path, monkeypatch, capsys):
+    point = {"ms": 2.5, "mean": 0.04, "worst": 0.1}
+    curves = {"triton_sparse/hopper": {"aim 9.0%": point | {"share": 0.2, "redone": 0}}, "Sol-Attn": {"tau 1.3": point}}
+    figures = {"tokens": 32401, "curves": curves, "features": {"attention zeroed": 1.1}}
+    monkeypatch.setattr("sagepatch.cli.bench.sparse.measure", lambda picture, device: figures)
+    assert main(["bench", "--table", "sparse", "--plot", str(tmp_path / "chart.svg")]) == 0
+    assert "| 2.50 | 4.0%" in capsys.readouterr().out and "Worst head" in (tmp_path / "chart.svg").read_text()
