@@ -44,7 +44,9 @@ def objection(candidate: Candidate, like: Call) -> str | None:
 def awkward_call(candidate: Candidate, like: Call, queries: int, keys: int) -> Call:
     limits = candidate.backend.limits_on(like.device)
     keys = math.ceil(max(keys, limits.fewest_keys) / limits.keys_multiple_of) * limits.keys_multiple_of
-    if limits.only_self_attention or (like.causal and like.queries == like.keys):
+    if limits.only_self_attention:  # Sparse attention regroups a longer run in several pieces.
+        queries = keys = 3 * keys
+    if like.causal and like.queries == like.keys:
         queries = keys
     generator = torch.Generator().manual_seed(keys)
 

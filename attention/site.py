@@ -22,6 +22,7 @@ from .report import Served
 from .request import Request
 from .run import Run
 from .sparsity import thinning
+from .sparsity.budgets import AUDITED_ROWS
 
 # A site is checked twice in 20 steps. Odd, to reach both halves of classifier-free guidance if they run apart.
 CHECK_INTERVAL = 19
@@ -168,6 +169,9 @@ class Site:
             with one_off():
                 row.add_error(sample.error_of(result))
             self.compared_rows = len(sample.rows)
+        if call.budgets is not None:
+            row.add_error(call.budgets.worst_error())
+            self.compared_rows = AUDITED_ROWS
         try:
             row.redo_if_failed(result[0], call, self._bound, scan=not self.candidate.backend.sets_alarm)
         except Exception as error:  # No fault of the backend's.
@@ -190,6 +194,8 @@ class Site:
             return exact
         if lse is not None and not (lse < math.inf).all():
             raise FailedCheck("gave an LSE of NaN or infinity")
+        if call.budgets is not None and (fault := self._judge(call.budgets.worst_error().item(), AUDITED_ROWS, run)):
+            raise FailedCheck(fault)
         if sample is not None:
             with one_off():
                 error = sample.error_of(result).item()

@@ -10,7 +10,7 @@ from .routing import LEVEL, SIGNALS, WORDS, for_product
 
 ROWS, STRIP, KEYS = tl.constexpr(budgets.AUDITED_ROWS), tl.constexpr(64), tl.constexpr(64)
 SHARE, ERROR, MENDED = (tl.constexpr(x) for x in (budgets.SHARE, budgets.ERROR, budgets.MENDED))
-LIMIT = tl.constexpr(budgets.LIMIT)
+KEPT, LIMIT, ROW_LIMIT = (tl.constexpr(x) for x in (budgets.KEPT, budgets.LIMIT, budgets.ROW_LIMIT))
 LOWEST_LEVEL, LARGEST_RISE = tl.constexpr(budgets.LOWEST_LEVEL), tl.constexpr(budgets.LARGEST_RISE)
 LOWEST = tl.constexpr(-3e38)
 
@@ -87,6 +87,29 @@ def audit_merge(partial, log_sums, exact, signals, parts, DIM: tl.constexpr):
     tl.store(signals + tl.program_id(0), tl.sum(centred * centred) * (1.0 / (count - 1)))
 
 
+@triton.jit
+def errors_of(out, out_batch, out_token, out_head, rows, exact, heads, length, HEAD_DIM: tl.constexpr, DIM: tl.constexpr):
+    """Of this program's head in the audited rows, and of the worst of them, each over the head's own size."""
+    slice_index, chosen = tl.program_id(0).to(tl.int64), tl.load(rows + tl.arange(0, ROWS))
+    result = load_rows(out, out_batch, out_token, out_head, 1, slice_index, heads, chosen, length, HEAD_DIM, DIM)
+    wanted = tl.load(exact + (slice_index * ROWS + tl.arange(0, ROWS))[:, None] * DIM + tl.arange(0, DIM)[None, :])
+    gain = 1.0 / (tl.max(tl.abs(wanted)) + 1e-30)  # The squares of large values would overflow.
+    off, wanted = (result.to(tl.float32) - wanted) * gain, wanted * gain
+    squares = tl.sum(off * off, 1) / (tl.sum(wanted * wanted) + 1e-30)
+    error = tl.sqrt(tl.sum(squares))
+    return tl.where(error < 1.0, error, 1.0), tl.sqrt(tl.max(squares) * ROWS)  # NaN becomes 1 too.
+
+
+@triton.jit(do_not_specialize=["state_batch", "heads", "length"], do_not_specialize_on_alignment=["state"])
+def audit_again(
+    out, out_batch, out_token, out_head, rows, exact, state, state_batch, heads, length,
+    HEAD_DIM: tl.constexpr, DIM: tl.constexpr,
+):  # fmt: skip
+    """After mending, which cannot cure an error that comes from rounding to 8 bits."""
+    error, _ = errors_of(out, out_batch, out_token, out_head, rows, exact, heads, length, HEAD_DIM, DIM)
+    tl.store(state + tl.program_id(0) // heads * state_batch + tl.program_id(0) % heads * WORDS + KEPT, error)
+
+
 @triton.jit(
     do_not_specialize=["state_batch", "heads", "length", "blocks", "tiles", "width"],
     do_not_specialize_on_alignment=["state"],
@@ -96,14 +119,9 @@ def audit_heads(
     heads, length, blocks, tiles, width, HEAD_DIM: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """Steers a head's budget by its error, and leaves lists that redo it with every tile if it failed, else none."""
-    slice_index, chosen = tl.program_id(0).to(tl.int64), tl.load(rows + tl.arange(0, ROWS))
-    result = load_rows(out, out_batch, out_token, out_head, 1, slice_index, heads, chosen, length, HEAD_DIM, DIM)
-    wanted = tl.load(exact + (slice_index * ROWS + tl.arange(0, ROWS))[:, None] * DIM + tl.arange(0, DIM)[None, :])
-    gain = 1.0 / (tl.max(tl.abs(wanted)) + 1e-30)  # The squares of large values would overflow.
-    off, wanted = (result.to(tl.float32) - wanted) * gain, wanted * gain
-    error = tl.sqrt(tl.sum(off * off) / (tl.sum(wanted * wanted) + 1e-30))
-    error = tl.where(error < 1.0, error, 1.0)  # NaN too.
-    failed = (tl.where(forced_share > 0, 0.0, error) > LIMIT).to(tl.int32)
+    slice_index = tl.program_id(0).to(tl.int64)
+    error, worst_row = errors_of(out, out_batch, out_token, out_head, rows, exact, heads, length, HEAD_DIM, DIM)
+    failed = (tl.where(forced_share > 0, 0.0, tl.maximum(error / LIMIT, worst_row / ROW_LIMIT)) > 1.0).to(tl.int32)
 
     counts += slice_index * blocks
     lists += slice_index * blocks * width
@@ -122,7 +140,7 @@ def audit_heads(
             tl.store(lists + block * width + first + slots, first + slots, mask=first + slots < tiles)
 
     state += slice_index // heads * state_batch + slice_index % heads * WORDS
-    level = tl.load(state + LEVEL) + tl.minimum(-tl.math.log2(error / aim + 1e-6), LARGEST_RISE)
+    level = tl.load(state + LEVEL) + tl.minimum(-tl.math.log2(error / aim + 1e-6), tl.where(failed != 0, -1.0, LARGEST_RISE))
     tl.debug_barrier()
     tl.store(state + LEVEL, tl.minimum(tl.maximum(level, LOWEST_LEVEL), 0.0))
     tl.store(state + SHARE, tl.sum(computed.to(tl.float32)) / blocks / tiles)

@@ -9,15 +9,13 @@ class Findings:
     calls: int = 0
     operations: float = 0.0  # That dense attention would have taken for them.
     computed: float = 0.0
-    worst_error: float = 0.0  # Among the heads that were kept.
+    worst_error: float = 0.0  # After mending. Over the precision's bound, the site redoes the call exactly.
     redone_heads: int = 0
     worst_redone_error: float = 0.0
 
-    def add_call(self, operations: int, share: float, heads: list[tuple[float, bool]]) -> None:
-        """Each head is its error, and whether it was redone."""
-        kept, redone = ([error for error, was in heads if was == wanted] for wanted in (False, True))
-        worst_kept, worst_redone = max(kept, default=0.0), max(redone, default=0.0)
-        self.add(Findings(1, operations, operations * share, worst_kept, len(redone), worst_redone))
+    def add_call(self, operations: int, share: float, worst_error: float, redone: list[float]) -> None:
+        """`redone` holds the error that each redone head had before."""
+        self.add(Findings(1, operations, operations * share, worst_error, len(redone), max(redone, default=0.0)))
 
     def add(self, other: "Findings") -> None:
         self.calls += other.calls
@@ -39,7 +37,7 @@ class Findings:
     def as_text(self) -> str:
         text = (
             f"Sparse attention skipped {self.skipped:.0%} of the work in {self.calls} calls;"
-            f" the worst error kept is {self.worst_error:.1%}."
+            f" its worst error was {self.worst_error:.1%}."
         )
         if self.redone_heads:
             text += f" Heads redone in full: {self.redone_heads}, up to {self.worst_redone_error:.0%} off."

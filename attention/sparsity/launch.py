@@ -67,6 +67,11 @@ def _launch(call: Call, fp8: bool, tiles: Tiles, budgets: Budgets, out: Tensor) 
         lists.first_summary, lists.tiles.shape[1], call.head_dim, audit.exact.shape[2], num_warps=8,
     )  # fmt: skip
     _attend(call, packed, lists, out, fp8, tiles, is_mending=True)
+    start(
+        auditing.audit_again, call.batch * call.heads,
+        out, *out.stride()[:3], audit.rows, audit.exact, budgets.words, budgets.words.stride(0),
+        call.heads, call.queries, call.head_dim, audit.exact.shape[2], num_warps=8,
+    )  # fmt: skip
 
 
 def _floats(call: Call, *shape: int) -> Tensor:

@@ -15,7 +15,7 @@ from ..backends.base import Candidate
 from ..call import Call, Result
 from ..report import Report
 from ..request import Request
-from .budgets import ERROR, MENDED, SHARE, WORDS, Budgets
+from .budgets import ERROR, KEPT, MENDED, SHARE, WORDS, Budgets
 
 DENSE_TWINS = {"hopper": "triton_fp8/hopper", "mma": "triton_int8_pv"}  # The kernel that each form runs, by its name.
 # Regrouping, routing and the audit take as long as so many more keys would, and a fixed time. On an H100.
@@ -74,7 +74,8 @@ class Thinning:
             return
         heads = self._ledger.read().view(torch.float32).flatten(0, 1).tolist()
         share = sum(head[SHARE] for head in heads) / len(heads)
-        report.sparsity.add_call(self._unread_operations, share, [(head[ERROR], bool(head[MENDED])) for head in heads])
+        kept, redone = max(head[KEPT] for head in heads), [head[ERROR] for head in heads if head[MENDED]]
+        report.sparsity.add_call(self._unread_operations, share, kept, redone)
         self._unread_operations = 0
         if self._costs is not None:
             self._calls_to_rest = int((self._costs.over_dense(share) - 1) / WASTE)

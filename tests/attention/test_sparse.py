@@ -7,9 +7,11 @@ from sagepatch.attention import attend, recording, selection
 from sagepatch.attention.backends import SPARSE
 from sagepatch.attention.backends.base import Candidate
 from sagepatch.attention.call import Call
+from sagepatch.attention.checking import Sample
 from sagepatch.attention.kernels import launch as dense_launch
 from sagepatch.attention.kernels.reference import reference_attention, worst_head_error
 from sagepatch.attention.precision import Precision
+from sagepatch.attention.run import Run
 from sagepatch.attention.sparsity import launch, thinning
 from sagepatch.attention.sparsity.budgets import AIM, LEVEL, MENDED, SHARE, Budgets
 from support.tensors import DEVICE, error, like_a_picture, qkv
@@ -88,6 +90,31 @@ def test_a_few_rows_keep_the_one_distant_key_that_each_depends_on(form, size):
     assert worst_head_error(reference_attention(q[:, rows], k, v)[0], v[:, keys]) < FAST
     out, words = direct(form, q, k, v)
     assert words[..., SHARE] < 0.9 and row_errors(out, q, k, v, rows).max() < 2 * BALANCED
+
+
+def test_more_lone_keys_than_the_outliers_that_stay_exact(form):
+    tokens = max(TOKENS, 2048)
+    q, k, v = like_a_picture(tokens)
+    rows, keys = torch.randperm(tokens)[: tokens // 10 * 2].view(2, -1)
+    lone = torch.nn.functional.normalize(torch.randn(1, len(rows), 1, 64), dim=3).to(k) * k.float().norm(dim=3).mean()
+    q[:, rows], k[:, keys] = lone.to(q), lone.to(k)
+    assert error(direct(form, q, k, v)[0], q, k, v) < FAST
+
+
+@pytest.mark.parametrize("in_model", [False, True])
+def test_an_error_that_mending_cannot_cure_is_redone_exactly(in_model, monkeypatch):
+    inputs, attend_listed, run = like_a_picture(1024), launch._attend, Run(in_model=in_model)
+
+    def spoilt(call, packed, lists, out, *args, **options):
+        attend_listed(call, packed, lists, out, *args, **options)
+        out[:, ::2] *= call.keys != 1024
+
+    monkeypatch.setattr(launch, "_attend", spoilt)
+    monkeypatch.setattr(Sample, "error_of", lambda *_: torch.zeros((), device=DEVICE))  # As between its turns.
+    with run.model_call():
+        out = attend(*inputs, backend="triton_sparse", precision="fast")
+    run.finish()
+    assert error(out, *inputs) < BALANCED and [fault for _, fault, _ in run.report.redone] == ["was more than 20% off"]
 
 
 def test_a_head_whose_pattern_changes_in_mid_run(form):
