@@ -220,7 +220,7 @@ class Site:
         """For the rest of the run."""
         failed, head_groups = self.candidate, 1
         self.read_sparse_findings(run)
-        self._thinning = None
+        self._thinning = call.budgets = None
         if failed.backend is SPARSE:
             safer = selection.next_safer(failed, call, self._request, run.report)
         elif short_of_memory and self._head_groups < call.kv_heads:
