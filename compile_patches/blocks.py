@@ -1,5 +1,6 @@
 """Finds the repeated blocks of a model from its structure alone."""
 
+import inspect
 import re
 from collections.abc import Iterator
 
@@ -39,3 +40,15 @@ def _search(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
             yield path, child
         else:
             yield from _search(child, f"{path}.{child_name}")
+
+
+def family_of(layer: nn.Module) -> object:
+    return "linear" if is_linear(layer) else type(layer)
+
+
+def entries_of(block: type) -> list[str]:
+    """The methods by which a model may enter a block: `forward`, and its like that the block itself never calls."""
+    functions = {name: x for cls in reversed(block.__mro__) for name, x in vars(cls).items() if inspect.isfunction(x)}
+    called = {name for function in functions.values() for name in inspect.unwrap(function).__code__.co_names}
+    others = [name for name in functions if "forward" in name and name not in called and not hasattr(nn.Module, name)]
+    return ["forward", *others]

@@ -1,6 +1,6 @@
 """Checks a new graph against its own traced operations, at its first call.
 
-Both are dry runs: attention keeps no state, and a hidden layer is replaced by a formula. So nobody's Python runs twice
+Both are dry runs: attention keeps no state, and an opaque layer is replaced by a formula. So nobody's Python runs twice
 and no weight is paged. The copies wait in the CPU's memory, so the check needs no more video memory than the block.
 """
 
@@ -18,6 +18,9 @@ from ..runtime.tensors import are_equal, distance, on_host
 Graph = Callable[..., Any]
 # Rounding stays under 1%; the known miscompilations are at 100%.
 TOLERANCE = 0.03
+# A product that rounds its input to 8 bits turns any difference before it into one of its own size: 4% for fp8.
+QUANTISED_TOLERANCE = 0.1
+QUANTISED = (torch.int8, torch.float8_e4m3fn)
 UNWRITTEN = (torch.empty, torch.empty_like, torch.empty_strided, "new_empty", "new_empty_strided")
 
 
@@ -36,7 +39,9 @@ class CheckedGraph:
 
     def _check(self, inputs: tuple[Any, ...]) -> None:
         """What a graph writes to its inputs is a result too, and may be its only one."""
-        saved = SavedInputs(inputs, on_host=True)
+        weights = {id(x): x.dtype for x in current.block_call.weights()}
+        tolerance = QUANTISED_TOLERANCE if any(weights.get(id(x)) in QUANTISED for x in inputs) else TOLERANCE
+        saved = SavedInputs([x for x in inputs if id(x) not in weights], on_host=True)
         try:
             expected = on_host(self._traced(*inputs))
             expected += [copy if are_equal(x, copy) else x.to("cpu", copy=True) for x, copy in saved.tensors]
@@ -45,7 +50,7 @@ class CheckedGraph:
                 return
             saved.restore()
             off = distance([self._compiled(*inputs), [x for x, _ in saved.tensors]], expected)
-            if off <= TOLERANCE:
+            if off <= tolerance:
                 self._chosen = self._compiled
             else:
                 current.block_call.failed_check(f"is {off:.0%} off" if off < math.inf else "holds NaN or infinity")

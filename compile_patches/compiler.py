@@ -5,7 +5,7 @@ import functools
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,14 +18,16 @@ from ..runtime.errors import is_gpu_fault, is_out_of_memory
 from ..runtime.forwards import Forward, wrapped_forwards
 from ..runtime.tensors import tensors_in
 from . import config, failures, graphs
-from .blocks import find_blocks, is_linear
+from .blocks import entries_of, family_of, find_blocks, is_linear
 from .cache import CompileCache
 from .checked_graph import CheckedGraph, Graph, zero_new_buffers
 from .graphs import BlockKind, CompileOptions
-from .opaque_layers import HiddenLayers
+from .reasons import Circumstances, reason_for
+from .stand_ins import Slot, StandIns, Weights
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-MOST_COMPILES = 32  # Of one kind of block, for one model.
+MOST_COMPILES = 32  # Of one kind of block, for one model: each size takes one under static shapes.
+MOST_COMPILES_IN_A_RUN = 5
 MOST_VERSIONS = 4  # Of its methods, where a pack makes new ones from the same source.
 
 
@@ -52,21 +54,28 @@ class Host:
     def __init__(self, cache: CompileCache) -> None:
         self.cache, self.report = cache, CompileReport()
         self.patches: tuple[str, ...] = ()  # Names other people's code inside the model.
+        self.sizes: tuple[torch.Size, ...] = ()  # Of the running model call's inputs, the latent first.
 
     def manages(self, layer: nn.Module) -> bool:
         """Must this layer's weights be fetched, patched or converted at each call?"""
         return False
 
-    def forward_of(self, layer: nn.Module) -> Forward:
-        """What a graph calls for a layer that is hidden from it. Only ever with one tensor."""
-        return layer.forward
+    def weights_for(self, slots: list[Slot]) -> Weights:
+        """What makes the weights of one block's managed layers inputs of its graph."""
+        return Weights()
 
     def prepared(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | str:
         """Equivalent arguments that differ less from block to block, or why this call must run uncompiled."""
         return args, kwargs
 
+    def after_block(self) -> None:
+        """Follows each call for which `prepared` gave arguments."""
+
     def compiling(self, what: str) -> None:
         """May raise a BaseException to cancel."""
+
+    def check_cancelled(self) -> None:
+        """The same, every few seconds of compiling."""
 
 
 @dataclass
@@ -95,46 +104,59 @@ class KindInRun:
     def __init__(self, kind: BlockKind, title: str, history: History, host: Host) -> None:
         self._kind, self._title, self._history, self._host = kind, title, history, host
         self._fallback = self._history.failure  # Why it runs uncompiled, for the rest of the run.
-        self._arguments: Arguments | None = None  # Of the running call.
-        self._is_first_call, self._is_compiling = True, False
+        self._running: tuple[Arguments, StandIns] | None = None
+        self._is_first_call, self._is_compiling, self._compiles = True, False, 0
 
-    def call(self, block: nn.Module, hidden: HiddenLayers, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # Another compile node is tracing the whole model.
+    def call(self, block: nn.Module, stand_ins: StandIns, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        # Another compile node is tracing the whole model, or one method of the block has called another.
+        if torch.compiler.is_dynamo_compiling() or stand_ins.are_in_place:
             return forward(*args, **kwargs)
         arguments = self._fallback or self._host.prepared(block, args, kwargs)
         if isinstance(arguments, str):
             self._count_uncompiled(arguments)
             return forward(*args, **kwargs)
         begun: list[bool] = []
-        outer, started = current.block_call, time.perf_counter()
-        current.block_call, self._arguments = self, arguments
+        outer = current.block_call
+        current.block_call, self._running = self, (arguments, stand_ins)
         try:
-            with hidden:
-                output = self._kind.compiled(begun, forward, *arguments[0], **arguments[1])
-        except torch_private.private("DynamoError") as error:
-            self._give_up(failures.cause_and_cure(error, self._host.cache), lasting=True)
-            if begun:  # The block may have added to its inputs, so only the supervisor can begin again.
-                raise
-        else:
-            if self._is_compiling or self._is_first_call:
-                self._kind.shapes_seen.add(self._shapes())
+            with stand_ins:
+                started = time.perf_counter()
+                try:
+                    output = self._kind.compiled(begun, forward, *arguments[0], **arguments[1])
+                except torch_private.private("DynamoError") as error:
+                    self._give_up(failures.cause_and_cure(error, self._host.cache), lasting=True)
+                    if begun:  # The block may have added to its inputs, so only the supervisor can begin again.
+                        raise
+                else:
+                    if self._is_compiling or self._is_first_call:
+                        self._kind.served.add(self._circumstances())
+                finally:
+                    if self._is_compiling:
+                        self._count_compile(started)
+                if not begun and self._fallback:  # With the weights that are fetched: a LoRA must not be added twice.
+                    output = forward(*args, **kwargs)
         finally:
-            if self._is_compiling:
-                self._count_compile(started)
-            current.block_call, self._arguments, self._is_first_call = outer, None, False
+            current.block_call, self._running, self._is_first_call = outer, None, False
+            self._host.after_block()
         if self._fallback is None:
             self._host.report.compiled_calls += 1
-            return output
-        self._count_uncompiled(self._fallback)
-        return output if begun else forward(*args, **kwargs)
+        else:
+            self._count_uncompiled(self._fallback)
+        return output
+
+    def weights(self) -> list[torch.Tensor]:
+        """Those that are inputs of the running call's graphs."""
+        return list(tensors_in([slot.inputs for slot in self._running[1].slots])) if self._running else []
 
     def compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Graph:
         """Dynamo's backend. If Inductor fails, the traced operations finish the call where it stands."""
         host = self._host
         if not self._is_compiling:
             self._is_compiling = True
-            host.report.reasons.append(self._reason())
+            is_new_code = len(self._history.versions) > 1
+            host.report.reasons.append(reason_for(self._circumstances(), self._kind.served, is_new_code))
             host.compiling(f"{self._title} ({host.report.reasons[-1]})")
+        host.check_cancelled()
         if host.patches:
             zero_new_buffers(graph)
         while True:
@@ -175,22 +197,18 @@ class KindInRun:
         self._is_compiling = False
         self._host.report.seconds += time.perf_counter() - started
         self._history.compiles += 1
-        if self._history.compiles > MOST_COMPILES:
+        self._compiles += 1
+        if self._compiles >= MOST_COMPILES_IN_A_RUN:
+            self._give_up(failures.EVER_NEW_GRAPHS, lasting=True)
+        elif self._history.compiles > MOST_COMPILES:
             self._give_up(failures.AT_THE_LIMIT, lasting=True)
 
-    def _shapes(self) -> tuple[torch.Size, ...]:
-        args, kwargs = self._arguments or ((), {})
-        return tuple(x.shape for x in tensors_in([args, list(kwargs.values())]))
-
-    def _reason(self) -> str:
-        shapes, seen = self._shapes(), self._kind.shapes_seen
-        if not seen and len(self._history.versions) == 1:
-            return "first use"
-        if not seen or shapes in seen:
-            return "the workflow's patches or the loaded weights changed"
-        if all(each[0][:1] != shapes[0][:1] for each in seen if each and shapes):
-            return "new batch size"
-        return "new resolution or prompt length"
+    def _circumstances(self) -> Circumstances:
+        assert self._running is not None
+        (args, kwargs), stand_ins = self._running
+        shapes = tuple(x.shape for x in tensors_in([args, list(kwargs.values())]))
+        formats = tuple((slot.formula, *(x.dtype for x in tensors_in(slot.inputs))) for slot in stand_ins.slots)
+        return Circumstances(self._host.sizes, shapes, formats, self._host.patches)
 
 
 class CompiledModel:
@@ -202,17 +220,17 @@ class CompiledModel:
         blocks = [block for block in blocks if not any(map(torch_private.is_compiled, (model, block)))]
         layers = {block: [m for m in block.modules() if getattr(m, "weight", None) is not None] for block in blocks}
         # All layers of a family or none, so that graphs do not depend on which weights happen to be loaded.
-        managed = {_family(layer) for in_block in layers.values() for layer in in_block if host.manages(layer)}
-        self.hides_layers = bool(managed)
+        managed = {family_of(layer) for in_block in layers.values() for layer in in_block if host.manages(layer)}
+        self.has_stand_ins = bool(managed)
         self._blocks: dict[tuple[type, object], list[tuple[nn.Module, list[nn.Module]]]] = {}
         for block, in_block in layers.items():
-            hidden = [layer for layer in in_block if _family(layer) in managed and layer is not block]
+            hidden = [layer for layer in in_block if family_of(layer) in managed and layer is not block]
             widths = tuple((layer.in_features, layer.out_features) for layer in in_block if is_linear(layer))
             self._blocks.setdefault((type(block), widths), []).append((block, hidden))
         self._classes = {kind: graphs.classes_in(block for block, _ in each) for kind, each in self._blocks.items()}
         self._all_classes = set().union(*self._classes.values())
         self._code: list[Any] = []
-        self._calls: dict[nn.Module, Forward] = {}
+        self._calls: defaultdict[str, dict[nn.Module, Forward]] = defaultdict(dict)  # By the method's name.
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
@@ -221,7 +239,7 @@ class CompiledModel:
             self._code = code
             self._bind()
         settings = {**config.SAFE, **config.MODES[self._options.mode]}
-        with wrapped_forwards(self._calls), config.applied(settings), self._host.cache.in_use():
+        with wrapped_methods(self._calls), config.applied(settings), self._host.cache.in_use():
             yield
 
     def _bind(self) -> None:
@@ -229,19 +247,36 @@ class CompiledModel:
         for number, ((cls, widths), blocks) in enumerate(self._blocks.items(), 1):
             code = graphs.unguarded_code(self._classes[cls, widths])
             sources = tuple(getattr(function, "__code__", type(function)) for function in code)
-            history = histories[cls, widths, self._options, self._host.patches, sources]
-            if history.failure:
-                kind = next(iter(history.versions.values()))
-            else:
-                history.add_version(kind := graphs.kind_of(cls, widths, code, self._options))
-            caller = KindInRun(kind, f"{number} of {len(self._blocks)}, {cls.__name__}", history, self._host)
-            for block, layers in blocks:  # A hidden layer's class may be what has changed.
-                hidden = HiddenLayers([] if history.failure else layers, self._host.forward_of)
-                self._calls[block] = functools.partial(caller.call, block, hidden)
+            stand_ins = {block: StandIns(layers, self._host.weights_for) for block, layers in blocks}
+            for entry in entries_of(cls) if self._model not in stand_ins else ["forward"]:
+                history = histories[cls, entry, widths, self._options, self._host.patches, sources]
+                if history.failure:
+                    kind = next(iter(history.versions.values()))
+                else:
+                    history.add_version(kind := graphs.kind_of(cls, (entry, widths), code, self._options))
+                caller = KindInRun(kind, f"{number} of {len(self._blocks)}, {cls.__name__}", history, self._host)
+                for block, own in stand_ins.items():
+                    self._calls[entry][block] = functools.partial(caller.call, block, own)
 
 
-def _family(layer: nn.Module) -> object:
-    return "linear" if is_linear(layer) else type(layer)
+@contextlib.contextmanager
+def wrapped_methods(wrappers: Mapping[str, Mapping[nn.Module, Forward]]) -> Iterator[None]:
+    """As `wrapped_forwards`, for methods of any name. One that a pack has replaced is left to it."""
+    others = [
+        (vars(block), name, functools.partial(wrapper, functools.partial(getattr(type(block), name), block)))
+        for name in wrappers.keys() - {"forward"}
+        for block, wrapper in wrappers[name].items()
+        if name not in vars(block)
+    ]
+    try:
+        for attributes, name, ours in others:
+            attributes[name] = ours
+        with wrapped_forwards(wrappers.get("forward", {})):
+            yield
+    finally:
+        for attributes, name, ours in others:
+            if attributes.get(name) is ours:
+                del attributes[name]
 
 
 def forget() -> None:

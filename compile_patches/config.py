@@ -18,6 +18,9 @@ from ..runtime.held import HeldGlobal, held_attribute
 DYNAMO, INDUCTOR = "torch._dynamo.config", "torch._inductor.config"
 Settings = Mapping[tuple[str, str], Any]
 
+# The functions that a cached graph may call, each with its version. A graph with any other is traced again after each
+# restart. `sdpa_kernel`, which ComfyUI calls, leaves these two with its choices spelt out; `fusible` adds ours.
+CACHEABLE = {"torch.nn.attention._sdpa_kernel": "1", "torch.nn.attention._backend_from_string": "1"}
 # Inductor otherwise keeps an fp16 sum in fp32, where a model's own `nan_to_num` finds nothing to repair,
 # and the store then makes it infinite.
 EMULATION: Settings = {(INDUCTOR, "emulate_precision_casts"): True}
@@ -37,12 +40,7 @@ SAFE: Settings = {
     # Both choose by timing, so the bits could differ after a restart. Padding also fails on some fp16 models.
     (INDUCTOR, "shape_padding"): False,
     (INDUCTOR, "deterministic"): True,
-    # `sdpa_kernel`, which ComfyUI calls, leaves these in a graph with its choices spelt out. Unless they are vouched
-    # for, such a graph is traced a second time after each restart.
-    (INDUCTOR, "unsafe_marked_cacheable_functions"): {
-        "torch.nn.attention._sdpa_kernel": "1",
-        "torch.nn.attention._backend_from_string": "1",
-    },
+    (INDUCTOR, "unsafe_marked_cacheable_functions"): CACHEABLE,
     # Otherwise two sizes that happen to be equal are taken for one, and part again at the cost of a graph.
     ("torch.fx.experimental._config", "use_duck_shape"): False,
     # A kernel named after all that it fuses can take its file's path past Windows' 260 characters.

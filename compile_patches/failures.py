@@ -5,6 +5,7 @@ from ..runtime.torch_private import private
 from .cache import CompileCache
 
 AT_THE_LIMIT = "it reached the limit of recompiles; set `shapes` to `auto`, or restart ComfyUI with fewer patches"
+EVER_NEW_GRAPHS = "something that it reads keeps changing, and each change needs a new graph; no action is needed"
 EVER_NEW_CODE = "another node replaces its code again and again; no action is needed"
 NO_ROOM = "there was too little video memory to compile and check it; use a smaller size, or close other programs"
 UNWRITABLE = ("No space left", "not enough space", "quota exceeded", "Read-only file system", "Permission denied")

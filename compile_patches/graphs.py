@@ -11,6 +11,7 @@ from torch import nn
 from ..runtime import torch_private
 from ..runtime.current import current
 from ..runtime.forwards import Forward
+from .reasons import Circumstances
 
 
 class CompileOptions(NamedTuple):
@@ -36,7 +37,7 @@ class BlockKind:
         self.name, self.key = name, key
         self._code = code  # Kept alive, since the key holds their ids.
         unique_name = f"{name}_{hashlib.sha256(repr(key[:3]).encode()).hexdigest()[:8]}"
-        self.shapes_seen: set[tuple[torch.Size, ...]] = set()
+        self.served: set[Circumstances] = set()
         self.compiled = torch.compile(
             types.FunctionType(_entry.__code__.replace(co_name=unique_name), globals()),
             backend=lambda graph, inputs: current.block_call.compile_graph(graph, inputs),
@@ -62,8 +63,8 @@ def unguarded_code(classes: Iterable[type]) -> list[Any]:
     return methods + torch_private.global_hooks()
 
 
-def kind_of(block: type, widths: object, code: list[Any], options: CompileOptions) -> BlockKind:
-    key = (block, widths, options, *map(id, code))
+def kind_of(block: type, form: object, code: list[Any], options: CompileOptions) -> BlockKind:
+    key = (block, form, options, *map(id, code))
     if key not in _kinds:
         _kinds[key] = BlockKind(block.__name__, key, options, code)
     return _kinds[key]

@@ -11,33 +11,34 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
-from ...attention.backends.base import nvidia_generation
 from ...attention.request import check_choice
 from ...compile_patches import config, warm_up
+from ...compile_patches.blocks import is_linear
 from ...compile_patches.cache import cache_in
 from ...compile_patches.compiler import Arguments, CompiledModel, Host
 from ...compile_patches.graphs import CompileOptions
-from ...compile_patches.opaque_layers import NORMS
+from ...compile_patches.stand_ins import NORMS, Slot, Weights
 from ...runtime.errors import OUT_OF_MEMORY, BadInputError
-from ...runtime.forwards import Forward
 from ...runtime.storage import cache_folder
 from ...runtime.supervisor import Part
-from .chosen_attention import is_overridden
+from .block_arguments import OverrideOutside, SegmentRows, with_closures_outside
+from .chosen_attention import OVERRIDE, is_overridden
 from .editor import notices
-from .model_call import HostCall, optional_module
+from .model_call import HostCall, Options, optional_module, options_in
 from .others import Others, has_wrappers
+from .reloaded_classes import SharedClasses
 
 ACCUMULATION_CHOICES = ("auto", "disable", "warn")
 SCOPES = ("blocks", "model")
 SHAPES = ("auto", "static", "dynamic")
 PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 UNET_POSITION = ("block", "block_index", "transformer_index", "activations_shape")
 INSIDE_BLOCKS = re.compile("attn|middle_patch|mlp_patch")
 PATCHED = "another node patches it from inside; no action is needed"
 WRAPPED = "another node, such as EasyCache, wraps the whole model; set `scope` to `blocks`"
-# A hidden layer has no backward pass, and a compiled one would go unchecked.
+# An opaque layer has no backward pass, and a compiled one would go unchecked.
 TRAINING = "it is being trained; no action is needed"
+WEIGHTS = "making weights inputs of a graph"
 
 
 class CompileSettings(NamedTuple):
@@ -65,20 +66,27 @@ class CompilePart(Part, Host):
             notices.say_once(said, logging.INFO)
         Host.__init__(self, cache_in(cache_folder() / "c"))
         self._options, self._network, self._device = options, call.model.diffusion_model, call.device
+        self._dtype = call.model.get_dtype_inference()
+        self._overrides: list[tuple[Options, Any]] = []  # For each running block, the one that stands outside.
         self._read_patches(call)
 
     def prepare(self, others: Others) -> None:
         self.patches = others.names
-        # A norm in the graph fuses with its neighbours, but Triton has an fp8 type only from the RTX 40 series on.
-        self._norm_dtypes = PLAIN_DTYPES + (FP8_DTYPES if nvidia_generation(self._device) >= 89 else ())
-        self._rope = optional_module("rope", "fusing RoPE")
+        self._written_out = optional_module("written_out", "fusing Comfy Kitchen's ops")
         self._fetchers = optional_module("weight_fetchers", "compiling blocks that fetch their own weights")
-        pager = optional_module("dynamic_vram", "the short way through paged weights")
-        self._shortcuts = pager and pager.Shortcuts()
+        self._pager = optional_module("dynamic_vram", "fetching paged weights for a graph")
+        self._weights = None
+        if self._fetchers and (weights := optional_module("block_weights", WEIGHTS)):
+            with notices.optional(WEIGHTS):
+                self._weights = weights.ModelWeights(self._network, self._device, self._dtype, self._pager)
+        self._classes, self._segment_rows = SharedClasses(self._network), SegmentRows()
         # Whoever else is inside a UNet block may read its position, which would cost a graph for each block.
         blocks = [module for module in self._network.modules() if type(module).__name__ == "BasicTransformerBlock"]
         self._unet_blocks = {block: not others.modules.isdisjoint(block.modules()) for block in blocks}
-        self._compiled = CompiledModel(self._network, self._options, self)
+        self._segmented = {cls for cls in set(map(type, self._network.modules())) if _takes_segments(cls)}
+        self._with_others = others.modules
+        with self._classes.applied():
+            self._compiled = CompiledModel(self._network, self._options, self)
 
     @property
     def check_failed(self) -> bool:
@@ -101,17 +109,21 @@ class CompilePart(Part, Host):
     @contextlib.contextmanager
     def applied(self, call: HostCall, trial: bool) -> Iterator[None]:
         self._read_patches(call)
+        self.sizes = tuple(call.shapes())
         counts = self.report.compiled_calls, self.report.eager_calls
         with contextlib.ExitStack() as stack:
             if self._options.scope == "model" and has_wrappers(call.options, WrappersMP.DIFFUSION_MODEL):
                 self.report.eager_calls += 1
                 self.report.fallbacks[type(self._network).__name__] = WRAPPED
             else:
+                stack.enter_context(self._classes.applied())
                 stack.enter_context(self._compiled.swapped_in())
-            if self._compiled.hides_layers and self._fetchers:
-                stack.enter_context(self._fetchers.outside_graphs())
-            if self._rope:
-                stack.enter_context(self._rope.written_out())
+            if self._compiled.has_stand_ins and self._fetchers:
+                stack.enter_context(self._fetchers.through_slots())
+            if self._compiled.has_stand_ins and self._pager:
+                stack.enter_context(self._pager.buffers_protected())
+            if self._written_out:
+                stack.enter_context(self._written_out.while_tracing())
             yield
         if trial:
             self.report.compiled_calls, self.report.eager_calls = counts
@@ -129,14 +141,16 @@ class CompilePart(Part, Host):
             or bool(getattr(layer, "weight_function", None) or getattr(layer, "bias_function", None))
             or type(weight) not in (Tensor, nn.Parameter)
             or weight.device != self._device
-            or weight.dtype not in (self._norm_dtypes if isinstance(layer, NORMS) else PLAIN_DTYPES)
+            or weight.dtype not in PLAIN_DTYPES
+            # ComfyUI's cast could be traced, but slowly, and with many guards.
+            or (getattr(layer, "comfy_cast_weights", False) and (is_linear(layer) or isinstance(layer, NORMS)))
         )
 
-    def forward_of(self, layer: nn.Module) -> Forward:
-        if self._shortcuts:
-            with notices.optional("the short way through paged weights"):
-                return self._shortcuts.through(layer)
-        return layer.forward
+    def weights_for(self, slots: list[Slot]) -> Weights:
+        if self._weights:
+            with notices.optional(WEIGHTS):
+                return self._weights.for_block(slots)
+        return Weights()
 
     def prepared(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | str:
         """Patches can keep state or draw Python's random numbers, which a graph would not follow."""
@@ -156,8 +170,32 @@ class CompilePart(Part, Host):
         # Wan's first block gets a transposed input, which would cost a graph of its own.
         if args and isinstance(args[0], Tensor) and args[0].ndim == 3:
             args = (args[0].contiguous(), *args[1:])
+        if type(block) in self._segmented and len(args) > 2 and block not in self._with_others:
+            args = (args[0], *self._segment_rows.steady(*args[:3]), *args[3:])
+        options, override = {}, None
+        if not self._options.fullgraph:  # Running outside the graph takes a break in it.
+            if any(map(callable, (*args, *kwargs.values()))):
+                args = tuple(map(with_closures_outside, args))
+                kwargs = {name: with_closures_outside(x) for name, x in kwargs.items()}
+            if self._is_overridden and is_overridden(options := options_in(args, kwargs)):
+                override, options[OVERRIDE] = options[OVERRIDE], OverrideOutside(options[OVERRIDE], options, OVERRIDE)
+        self._overrides.append((options, override))
         return args, kwargs
 
+    def after_block(self) -> None:
+        options, override = self._overrides.pop()
+        if override is not None and isinstance(options.get(OVERRIDE), OverrideOutside):
+            options[OVERRIDE] = override
+
     def compiling(self, what: str) -> None:
-        comfy.model_management.throw_exception_if_processing_interrupted()
+        self.check_cancelled()
         notices.progress(f"compiling {what}.")
+
+    def check_cancelled(self) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+
+
+def _takes_segments(cls: type) -> bool:
+    """Is it MiniMax H3's block, with its own `forward`?"""
+    code = getattr(vars(cls).get("forward"), "__code__", None)
+    return code is not None and code.co_varnames[2:4] == ("t_emb", "mod_segments")

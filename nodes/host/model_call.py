@@ -42,7 +42,7 @@ class HostCall(ModelCall):
             if self.device.type == "cuda":  # A failed allocation leaves an error behind for the next kernel.
                 comfy.model_management.discard_cuda_async_error()
             comfy.model_management.soft_empty_cache()  # It also waits for the copies that are under way.
-            if pager := optional_module("dynamic_vram", "the short way through paged weights"):
+            if pager := optional_module("dynamic_vram", "fetching paged weights for a graph"):
                 pager.forget_unfinished_fetches(self.model.diffusion_model)
 
     def latent_size(self) -> int:

@@ -10,41 +10,86 @@ from typing import Any
 
 import comfy.ops
 import torch
+from torch import Tensor
 
+from ...compile_patches.products import formulas
+from ...compile_patches.stand_ins import SLOT
 from ...runtime.errors import is_out_of_memory
 from ...runtime.held import held_attribute
 
-# The last is in newer ComfyUI only. Each takes the layer first.
-FETCHERS = ("cast_bias_weight", "uncast_bias_weight", "linear_input_act")
-_held = {name: held_attribute(comfy.ops, name) for name in FETCHERS if hasattr(comfy.ops, name)}
+Function = Callable[..., Any]
+
+
+def _unless_stood_in_for(function: Function) -> Function:
+    """Traces ComfyUI's function for a layer that is traced itself."""
+    outside_graph = torch.compiler.disable(function)
+
+    def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        is_hidden = torch.compiler.is_dynamo_compiling() and SLOT in layer.__dict__
+        return (outside_graph if is_hidden else function)(layer, *args, **kwargs)
+
+    return call
+
+
+def _cast(function: Function) -> Function:
+    otherwise = _unless_stood_in_for(function)
+
+    def cast_bias_weight(layer: Any, input: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+        # Only a weight and a bias: the slot of an 8-bit product holds scales too.
+        if SLOT not in layer.__dict__ or len(inputs := layer.sagepatch_slot.inputs) != 2:
+            return otherwise(layer, input, *args, **kwargs)
+        given = {**dict(zip(("dtype", "device", "bias_dtype", "offloadable"), args, strict=False)), **kwargs}
+        dtype = given.get("dtype") or (layer.weight if input is None else input).dtype
+        weights = formulas.cast(inputs[0], dtype), formulas.cast(inputs[1], given.get("bias_dtype") or dtype)
+        return (*weights, None) if given.get("offloadable") else weights
+
+    return cast_bias_weight
+
+
+def _uncast(function: Function) -> Function:
+    otherwise = _unless_stood_in_for(function)
+
+    def uncast_bias_weight(layer: Any, weight: Any, bias: Any, offload_stream: Any) -> None:
+        if offload_stream is not None:
+            otherwise(layer, weight, bias, offload_stream)
+
+    return uncast_bias_weight
+
+
+def _with_activation(function: Function) -> Function:
+    otherwise, activations = _unless_stood_in_for(function), getattr(comfy.ops, "INPUT_ACT_EAGER", {})
+
+    def linear_input_act(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if SLOT not in layer.__dict__ or kwargs or len(args) != 2 or args[1] not in activations:
+            return otherwise(layer, *args, **kwargs)
+        (x, activation), slot = args, layer.sagepatch_slot
+        if slot.formula is formulas.rotated_int8_linear:
+            return formulas.rotated_int8_linear(layer, x, *slot.inputs, activation)
+        return layer(activations[activation](x))
+
+    return linear_input_act
+
+
+# The last is in newer ComfyUI only.
+WRAPPERS = {"cast_bias_weight": _cast, "uncast_bias_weight": _uncast, "linear_input_act": _with_activation}
+_held = {name: held_attribute(comfy.ops, name) for name in WRAPPERS if hasattr(comfy.ops, name)}
 
 
 @functools.cache  # Graphs are guarded on the very function.
-def _untraced(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    outside_graph = torch.compiler.disable(function)
-    activations = getattr(comfy.ops, "INPUT_ACT_EAGER", {}) if name == "linear_input_act" else {}
-
-    def fetch(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # A layer that is hidden from the compiler has a forward of its own.
-        if not torch.compiler.is_dynamo_compiling() or "forward" not in layer.__dict__:
-            return function(layer, *args, **kwargs)
-        if activations and len(args) == 2 and not kwargs and args[1] in activations:  # Unfused, it needs no break.
-            return layer(activations[args[1]](args[0]))
-        return outside_graph(layer, *args, **kwargs)
-
-    return fetch
+def _wrapped(name: str, function: Function) -> Function:
+    return WRAPPERS[name](function)
 
 
-def hosts_fetcher() -> Any:
-    """Without our wrapper, which another device's thread may have put in place."""
-    return _held["cast_bias_weight"].unheld_value() if "cast_bias_weight" in _held else None
+def fetcher_is_comfyuis() -> bool:
+    """A pack's own may do anything to a weight, at each call."""
+    return all(getattr(held.unheld_value(), "__globals__", None) is vars(comfy.ops) for held in _held.values())
 
 
 @contextlib.contextmanager
-def outside_graphs() -> Iterator[None]:
+def through_slots() -> Iterator[None]:
     with contextlib.ExitStack() as stack, _shortages_in_loras_raised():
         for name, held in _held.items():
-            stack.enter_context(held.held_at(_untraced(name, held.unheld_value())))
+            stack.enter_context(held.held_at(_wrapped(name, held.unheld_value())))
         yield
 
 

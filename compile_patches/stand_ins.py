@@ -1,0 +1,93 @@
+"""Stands in for the `forward` of a block's layers while it runs, so that no graph traces how weights are fetched.
+
+A stand-in computes from the plain tensors that the host has put in its slot, which thereby are inputs of the graph.
+With an empty slot the layer is opaque: it runs its own code outside the graph, exactly as in eager mode.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..runtime.current import current
+from ..runtime.forwards import Forward, Swap, put_back
+from .blocks import is_linear
+from .opaque_layer import opaque_layer
+
+NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
+SLOT = "sagepatch_slot"  # An attribute of a layer while its block runs, for code that reaches past its `forward`.
+# Takes the layer, its input and the slot's inputs. It returns None for an input that it leaves to the layer.
+Formula = Callable[..., Tensor | None]
+
+
+class Slot:
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = layer
+        self.is_changed = False  # A pack has replaced the layer's `forward` in mid-run.
+        self.formula: Formula | None = None
+        self.inputs: tuple[Any, ...] = ()
+
+
+class Weights:
+    """Fills the slots of one block for the length of each call. This one leaves every layer opaque."""
+
+    def fetch(self) -> None:
+        """If it raises, it has cleared up."""
+
+    def release(self) -> None:
+        pass
+
+
+def _stand_in(slot: Slot, place: int) -> Forward:
+    layer = slot.layer
+    width = layer.out_features if is_linear(layer) else None
+    if width is None and not isinstance(layer, NORMS):  # Its output's shape is unknown, so the graph must break.
+        return torch.compiler.disable(layer.forward)
+    # In a list, since older torch guards each function of a closure by its identity, even an unused one.
+    outside_graph = [torch.compiler.disable(layer.forward)]
+
+    def forward(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not (args or kwargs):
+            if slot.formula is not None and (out := slot.formula(slot.layer, x, *slot.inputs)) is not None:
+                return out
+            if torch.compiler.is_dynamo_compiling():
+                return opaque_layer(x, place, x.shape[-1] if width is None else width)
+        return outside_graph[0](x, *args, **kwargs)
+
+    return forward
+
+
+class StandIns:
+    """Those of one block, as a context around each of its calls."""
+
+    def __init__(self, layers: Sequence[nn.Module], weights_for: Callable[[list[Slot]], Weights]) -> None:
+        self.slots = [Slot(layer) for layer in layers]
+        self._weights = weights_for(self.slots) if layers else None
+        self._forwards = [layer.forward for layer in layers]
+        self._swaps = [self._swap(place) for place in range(len(layers))]
+        self.are_in_place = False
+
+    def _swap(self, place: int) -> Swap:
+        attributes = vars(self.slots[place].layer)
+        return attributes, attributes.get("forward"), _stand_in(self.slots[place], place)
+
+    def __enter__(self) -> None:
+        for place, (attributes, earlier, _) in enumerate(self._swaps):
+            if attributes.get("forward") is not earlier:
+                self.slots[place].is_changed = True
+                self._forwards[place], self._swaps[place] = self.slots[place].layer.forward, self._swap(place)
+        if self._weights:
+            self._weights.fetch()
+        self._outer, current.hidden_layers, self.are_in_place = current.hidden_layers, self._forwards, True
+        for slot, (attributes, _, stand_in) in zip(self.slots, self._swaps, strict=True):
+            attributes["forward"], attributes[SLOT] = stand_in, slot
+
+    def __exit__(self, *_: object) -> None:
+        put_back(self._swaps)
+        for slot in self.slots:
+            del vars(slot.layer)[SLOT]
+            slot.formula, slot.inputs = None, ()
+        current.hidden_layers, self._outer, self.are_in_place = self._outer, (), False
+        if self._weights:
+            self._weights.release()

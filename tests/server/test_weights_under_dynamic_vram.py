@@ -1,0 +1,166 @@
+"""Compiled blocks follow every change to their weights, in each format, with ComfyUI's real pager."""
+
+import pytest
+import torch
+
+from sagepatch.cli.harness.server import Server
+from sagepatch.cli.harness.workflows import compile_node, keep_node, paged_weights_node, sampling_workflow
+
+pytestmark = pytest.mark.gpu
+
+FORMATS = ("16-bit", "fp8", "scaled fp8", "int8 ConvRot")
+BLOCKS, STEPS = 3, 4
+# Each is the nodes under test, and what their report must show. All must give the same bits as the first.
+WAYS = {"compiled": ([compile_node(), keep_node()], lambda report: report["compiled_calls"] == BLOCKS * STEPS)}
+
+NODES = f"""
+import logging
+from dataclasses import replace
+import comfy.model_management
+import comfy.ops
+import torch
+from comfy.patcher_extension import WrappersMP
+from sagepatch.cli.instruments.architectures import ARCHITECTURES, wan
+from sagepatch.cli.instruments.random_models import load, with_random_lora
+from sagepatch.compile_patches import stand_ins
+
+base = wan(1536, 4096, {BLOCKS}, (4, 32, 32), (128, 256))
+ARCHITECTURES.update({{
+    "16-bit": replace(base, weight_dtype=torch.bfloat16),
+    "fp8": replace(base, weight_dtype=torch.float8_e4m3fn),
+    "scaled fp8": replace(base, quantised="scaled fp8"),
+    "int8 ConvRot": replace(base, quantised="int8 ConvRot"),
+    "larger": replace(base, latent=(16, 5, 36, 28)),
+}})
+
+enter = stand_ins.StandIns.__enter__
+
+def noting_opaque_layers(self):
+    enter(self)
+    if any(slot.formula is None for slot in self.slots):
+        logging.info("a layer is opaque")
+
+stand_ins.StandIns.__enter__ = noting_opaque_layers
+
+class Node:
+    RETURN_TYPES, FUNCTION = ("MODEL",), "apply"
+    INPUT_TYPES = classmethod(lambda cls: {{"required": {{"model": ("MODEL",), **cls.INPUTS}}}})
+    INPUTS = {{}}
+
+class Lora(Node):
+    INPUTS = {{"strength": ("FLOAT",)}}
+
+    def apply(self, model, strength):
+        return (with_random_lora(model, 16, strength=strength),)
+
+class OtherExactAttention(Node):
+    def apply(self, model):
+        def efficient(attention, q, k, v, heads, **_):
+            q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
+            with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+                return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+        model = model.clone()
+        model.model_options["transformer_options"]["optimized_attention_override"] = efficient
+        return (model,)
+
+class Evicted(Node):
+    # The card has room for both models, so the pager is told that it has none, and the other's weights take the pages.
+    INPUTS = {{"token": ("STRING",)}}
+
+    def apply(self, model, token):
+        for pages in model.model.dynamic_vbars.values():
+            pages.free_memory(2**40)
+            assert not pages.loaded_size()
+        other = load(ARCHITECTURES["16-bit"])
+        comfy.model_management.load_models_gpu([other])
+        for layer in other.model.modules():
+            if hasattr(layer, "_v"):
+                weights = comfy.ops.cast_bias_weight(layer, device=other.load_device, offloadable=True)
+                comfy.ops.uncast_bias_weight(layer, *weights)
+        return (model,)
+
+class Delayed(Node):
+    # Holds up the copies in one model call and the products in the next, so that a missing wait shows.
+    def apply(self, model):
+        buffer_of, calls = comfy.model_management.get_aimdo_cast_buffer, []
+
+        def after_a_delay(stream, device):
+            with torch.cuda.stream(stream if len(calls) % 2 else None):
+                torch.cuda._sleep(2_000_000)
+            return buffer_of(stream, device)
+
+        def call(executor, *args, **kwargs):
+            calls.append(None)
+            comfy.model_management.get_aimdo_cast_buffer = after_a_delay
+            try:
+                return executor(*args, **kwargs)
+            finally:
+                comfy.model_management.get_aimdo_cast_buffer = buffer_of
+
+        model = model.clone()
+        model.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "delayed", call)
+        return (model,)
+
+NODE_CLASS_MAPPINGS = {{cls.__name__: cls for cls in Node.__subclasses__()}}
+"""
+
+
+def lora(strength):
+    return "Lora", {"strength": strength}
+
+
+def scenes(token):
+    """In order: each one's inputs, and the nodes before ours."""
+    evicted, paged = ("Evicted", {"token": token}), [paged_weights_node(1 / 16), ("Delayed", {})]
+    return {
+        "plain": (None, []),
+        "a LoRA": (None, [lora(2.0)]),
+        "re-weighted": (None, [lora(-2.0)]),
+        "evicted": (None, [lora(-2.0), evicted]),
+        "paged, with a LoRA": (None, [lora(2.0), *paged]),
+        "paged, without": (None, paged),
+        "the LoRA removed": (None, []),
+        "another resolution": ("larger", []),
+    }
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = Server(folder := tmp_path_factory.mktemp("server"))
+    (folder / "scenes").mkdir()
+    (folder / "scenes" / "__init__.py").write_text(NODES)
+    server.add_pack(folder / "scenes")
+    with server:
+        yield server
+
+
+def play(server, weight_format, nodes, token):
+    loader = "SagePatchRandomModel", {"name": weight_format}
+    return {
+        name: server.run(sampling_workflow(inputs or weight_format, [*before, *nodes], STEPS, loader=loader))
+        for name, (inputs, before) in scenes(token).items()
+    }
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_loras_eviction_paging_and_a_new_resolution(server, weight_format):
+    """Stock's scatter is how far it moves when only its exact attention kernel is swapped for another."""
+    stock = play(server, weight_format, [], "stock")
+    swapped = play(server, weight_format, [("OtherExactAttention", {})], "swapped")
+    ours = {way: play(server, weight_format, nodes, way) for way, (nodes, _) in WAYS.items()}
+    assert "prepared for dynamic VRAM" in stock["plain"].log
+    assert stock["paged, without"].paged_bytes < stock["plain"].paged_bytes
+    errors = {name: ours["compiled"][name].error_against(stock[name]) for name in stock}
+    tolerances = {name: max(0.01, swapped[name].error_against(stock[name])) for name in stock}
+    print(weight_format, *(f"\n{name}: {errors[name]:.2%} of {tolerances[name]:.2%}" for name in stock))
+    for way, (_, has_served) in WAYS.items():
+        for name, outcome in ours[way].items():
+            assert has_served(outcome.compile) and not outcome.compile["eager_calls"], (name, outcome.log)
+            assert "a layer is opaque" not in outcome.log and "Update SagePatch" not in outcome.log, name
+            assert torch.equal(outcome.latent, ours["compiled"][name].latent), (way, name)
+    assert all(errors[name] <= tolerances[name] for name in stock), (errors, tolerances)
+    for one, other in (("plain", "a LoRA"), ("a LoRA", "re-weighted")):
+        assert stock[one].error_against(stock[other]) > 3 * max(tolerances.values())
+    compiled_in = {name for name, outcome in ours["compiled"].items() if outcome.compile["graphs"]}
+    assert compiled_in <= {"plain", "another resolution", *["a LoRA"] * (weight_format == "fp8")}
