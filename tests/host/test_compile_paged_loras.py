@@ -1,166 +1,171 @@
-"""Dynamic VRAM applies a LoRA as it fetches a weight, so two calls of a block may differ.
+"""A block's weights are fetched before its graph by ComfyUI's pager, which adds each LoRA as it fetches.
 
-No check may take that for a fault, or add a LoRA twice. ComfyUI's own code patches and rounds the weights
-here. Only the pages are a stand-in, since they need a GPU.
+So two calls of a block may differ. No check may take that for a fault, or add a LoRA twice.
 """
 
-import collections
 import itertools
 import logging
+from dataclasses import replace
 
-import comfy.memory_management
-import comfy.ops
-import comfy_aimdo.model_vbar
+import comfy.model_management
 import pytest
 import torch
 from comfy.model_patcher import LowVramPatch
-from comfy.weight_adapter.lora import LoRAAdapter
 
-from sagepatch.nodes.host import scope
+from sagepatch.nodes.host import block_weights, scope
 from sagepatch.nodes.host.others import Others
 from sagepatch.runtime.supervisor import Part
-from support.host import Fixture, compiled, patched, ran_compiled, with_override
+from support.host import SMALL, Fixture, compiled, ran_compiled, with_override
+from support.pager import Pager
 from support.planted import failing_once
 
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/server has the real pager on a GPU")
+
 TOLERANCE = 1e-4
-
-
-class Pager:
-    """Gives the linear layers of some blocks a LoRA. `fits` gets how often a layer has been fetched."""
-
-    def __init__(self, monkeypatch, blocks, strength=0.5, fits=lambda number: True, prefetches=False):
-        self.fits, self.fetches, self._own_fetch = fits, collections.Counter(), comfy.ops.cast_bias_weight
-        self.layers = [m for block in blocks for m in block.modules() if isinstance(m, torch.nn.Linear)]
-        for layer in self.layers:
-            patch = (strength, (torch.randn(layer.weight.shape) * layer.weight.float().std().item(),), 1.0, None, None)
-            layer.weight_lowvram_function = LowVramPatch("weight", {"weight": [patch]})
-            layer._v, layer.seed_key, layer.comfy_cast_weights = object(), "weight", True
-        self.unload()
-        monkeypatch.setattr(comfy.ops, "cast_bias_weight", self._fetch)
-        monkeypatch.setattr(comfy.ops, "uncast_bias_weight", lambda *_: None)
-        monkeypatch.setattr(comfy_aimdo.model_vbar, "vbar_unpin", lambda _: None)
-        for block in blocks if prefetches else ():
-            block.register_forward_pre_hook(self._prefetch)
-
-    def unload(self):
-        self.fetches.clear()
-        for layer in self.layers:
-            layer._v_signature = None
-
-    def _prefetch(self, *_):
-        for layer in self.layers:
-            self._page_in(layer)
-
-    def _page_in(self, layer):
-        self.fetches[layer] += 1
-        signature = object() if self.fits(self.fetches[layer]) else None
-        geometry = comfy.memory_management.tensors_to_geometries(own := [layer.weight, layer.bias])
-        pages = layer.weight.new_empty(comfy.memory_management.vram_aligned_size(geometry), dtype=torch.uint8)
-        for place, tensor in zip(comfy.memory_management.interpret_gathered_like(geometry, pages), own, strict=True):
-            if tensor is not None:
-                place.copy_(tensor)
-        layer._prefetch = {
-            "signature": signature,
-            "resident": bool(signature and layer._v_signature),
-            "xfer_dest": pages,
-            "cast_geometry": geometry,
-            "needs_cast": False,
-        }
-
-    def _fetch(self, layer, x=None, *args, **kwargs):
-        if not hasattr(layer, "weight_lowvram_function"):
-            return self._own_fetch(layer, x, *args, **kwargs)
-        if not (prefetched := hasattr(layer, "_prefetch")):
-            self._page_in(layer)
-        weights = comfy.ops.resolve_cast_module_with_vbar(layer, x.dtype, x.device, x.dtype, None, False)
-        if not prefetched:
-            del layer._prefetch
-        return *weights, None
+FORMATS = {
+    "plain": (torch.float32, None),
+    "fp8": (torch.float8_e4m3fn, None),
+    "scaled fp8": (torch.float32, "scaled fp8"),
+    "int8": (torch.float32, "int8 ConvRot"),
+}
 
 
 @pytest.fixture
-def flux():
-    """Two bits of mantissa, so that rounding moves a block far."""
-    fixture = Fixture("flux", torch.float8_e5m2)
-    fixture.model.set_model_compute_dtype(torch.float32)
-    return fixture
+def load(monkeypatch):
+    def small_wan(weight_format="plain"):
+        dtype, quantised = FORMATS[weight_format]
+        config = {**SMALL["wan"].config, "num_layers": 2}
+        monkeypatch.setitem(SMALL, "paged", replace(SMALL["wan"], config=config, quantised=quantised))
+        fixture = Fixture("paged", dtype)
+        if dtype != torch.float32:
+            fixture.model.set_model_compute_dtype(torch.float32)
+        return fixture
+
+    return small_wan
 
 
-@pytest.fixture(params=["alone", "under another override"])
-def edited(request):
-    return lambda model: model if request.param == "alone" else with_override(model, lambda run, *a, **k: run(*a, **k))
+def both(fixture, pager, model=None):
+    """Our run and stock's, each from an empty card."""
+    model = model or fixture.model
+    pager.evict()
+    ours = fixture.sample(compiled(model))
+    assert pager.is_at_rest()
+    pager.evict()
+    return ours, fixture.sample(model)
 
 
-def first_block(flux):
-    return flux.model.model.diffusion_model.double_blocks[:1]
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_a_lora_added_reweighted_and_removed_where_some_weights_fit(load, graphs, monkeypatch, weight_format):
+    wan = load(weight_format)
+    pager, earlier = Pager(monkeypatch, wan, fits=lambda number: number % 3 == 0), None
+    for strength in (0, 1, -1, 0):
+        pager.set_lora(strength)
+        ours, stock = both(wan, pager)
+        assert ran_compiled(ours) and ours.error_against(stock) < TOLERANCE, ours.log
+        assert earlier is None or stock.error_against(earlier) > 30 * TOLERANCE
+        earlier = stock
+    assert len(graphs) == 1 + ("fp8" in weight_format) and not any("opaque_layer" in graph.code for graph in graphs)
 
 
-def loaded(flux, pager):
-    """Stock's latent once the weights are on the card. They are then unloaded."""
-    first, expected = flux.sample(), flux.sample()
+def test_a_block_that_fetches_its_norms_weights_itself_has_no_graph_break(graphs, monkeypatch):
+    z_image = Fixture("z-image")
+    pager = Pager(monkeypatch, z_image, fits=lambda number: number % 2)
+    ours = z_image.sample(compiled(z_image.model, fullgraph=True))
+    assert ran_compiled(ours) and ours.error_against(z_image.sample()) < TOLERANCE and pager.is_at_rest()
+
+
+def test_a_layer_that_is_fetched_in_mid_block_overwrites_no_weight_of_the_block(load, graphs, monkeypatch):
+    wan = load()
+    pager = Pager(monkeypatch, wan, fits=lambda number: False)
+    pager.set_lora(1)
+    for block, name in itertools.product(pager.blocks, "qk"):  # As a bypass LoRA does, or a node that works in chunks.
+        layer = getattr(block.self_attn, name)
+        layer.forward = lambda x, own=layer.forward: own(x) * 2 - own(x)
+    ours, stock = both(wan, pager)
+    assert ran_compiled(ours) and ours.error_against(stock) < TOLERANCE
+    assert sum("opaque_layer" in str(node.target) for node in graphs[0].graph.nodes) == 2
+
+
+def test_a_block_that_is_large_for_the_card_is_fetched_layer_by_layer(load, graphs, monkeypatch):
+    wan = load()
+    pager = Pager(monkeypatch, wan, fits=lambda number: False)
+    monkeypatch.setattr(block_weights, "LARGEST_SHARE_OF_THE_CARD", 1e-9)
+    ours, stock = both(wan, pager)
+    assert ran_compiled(ours) and ours.error_against(stock) < TOLERANCE and "opaque_layer" in graphs[0].code
+
+
+def test_a_new_graphs_check_fetches_no_weight(load, graphs, monkeypatch):
+    wan = load("fp8")
+    pager = Pager(monkeypatch, wan)
+    assert ran_compiled(wan.sample(compiled(wan.model)))
+    assert {layer._v[0].faults for layer in pager.layers} == {2}
+
+
+def test_the_verdict_does_not_blame_a_part_for_the_rounding(load, graphs, monkeypatch):
+    wan = load("fp8")
+    pager = Pager(monkeypatch, wan)
+    pager.set_lora(1)
+    first, expected = wan.sample(), wan.sample()
     assert first.error_against(expected) > 3 * TOLERANCE
-    pager.unload()
-    return expected
-
-
-def test_a_new_graphs_check_fetches_no_weight(flux, edited, graphs, monkeypatch):
-    pager = Pager(monkeypatch, first_block(flux))
-    expected = flux.sample()
-    pager.unload()
-    sampled = flux.sample(compiled(patched(edited(flux.model), "native")))
-    assert ran_compiled(sampled) and sampled.error_against(expected) < TOLERANCE
-    assert set(pager.fetches.values()) == {2}
-
-
-def test_the_verdict_does_not_blame_a_part_for_the_rounding(flux, graphs, monkeypatch):
-    pager = Pager(monkeypatch, first_block(flux))
-    expected = loaded(flux, pager)
+    pager.evict()
     monkeypatch.setattr(scope, "others_inside", lambda *_: Others())  # The stand-in is such code.
     monkeypatch.setattr(Part, "tolerance", 3 * TOLERANCE)
-    sampled = flux.sample(compiled(flux.model))
+    sampled = wan.sample(compiled(wan.model))
     assert ran_compiled(sampled) and sampled.compile["verdict"]["moved"] < TOLERANCE
     assert sampled.error_against(expected) < TOLERANCE
 
 
-@pytest.mark.parametrize("strength", [0.03, 0.3])
-def test_a_prefetched_block_gets_its_lora_once(edited, graphs, monkeypatch, strength):
-    """As LTX-2's blocks are. Where a weight does not fit, the host adds the LoRA to its buffer at every call."""
-    flux = Fixture("flux")
-    without = flux.sample()
-    Pager(monkeypatch, first_block(flux), strength, fits=lambda number: False, prefetches=True)
-    sampled, expected = flux.sample(compiled(edited(flux.model))), flux.sample()
-    assert ran_compiled(sampled) and sampled.error_against(expected) < TOLERANCE < without.error_against(expected) / 30
+@pytest.mark.parametrize("tracing_fails", [False, True])
+def test_a_prefetched_block_gets_its_lora_once(load, graphs, monkeypatch, tracing_fails):
+    """Where a weight does not fit, the host adds the LoRA to its buffer whenever it is asked for the weight."""
+    wan = load()
+    pager = Pager(monkeypatch, wan, fits=lambda number: False)
+    without = wan.sample()
+    pager.set_lora(0.3)
+    pager.prefetch_each_block()
+    model = with_override(wan.model, torch.compiler.disable(lambda run, *a, **k: run(*a, **k)))
+    ours, stock = wan.sample(compiled(model, fullgraph=tracing_fails)), wan.sample()
+    assert ran_compiled(ours) != tracing_fails and not ours.compile["repeated_model_calls"] and pager.is_at_rest()
+    assert ours.error_against(stock) < TOLERANCE < without.error_against(stock) / 30
 
 
-def run_out_after_adding_the_lora(layer):
-    class RunningOut(LowVramPatch):
-        __call__ = failing_once(LowVramPatch.__call__)
-
-    layer.weight_lowvram_function.__class__ = RunningOut
+def after_adding_the_lora(layer, call):
+    layer.weight_lowvram_function.__class__ = type("Failing", (LowVramPatch,), {"__call__": call})
 
 
 @pytest.mark.parametrize(("fits", "prefetches"), itertools.product([True, False], repeat=2))
-def test_a_shortage_inside_the_pager_leaves_no_half_fetched_weight(edited, graphs, monkeypatch, fits, prefetches):
-    flux = Fixture("flux")
-    pager = Pager(monkeypatch, first_block(flux), fits=lambda number: fits, prefetches=prefetches)
-    expected = flux.sample()
-    pager.unload()
-    run_out_after_adding_the_lora(layer := first_block(flux)[0].img_attn.proj)
-    short = flux.sample(compiled(edited(flux.model)))
-    assert "ran out of memory" in short.log and short.error_against(expected) < TOLERANCE
-    assert hasattr(layer, "_prefetch") == prefetches
+def test_a_shortage_inside_the_pager_leaves_no_half_fetched_weight(load, graphs, monkeypatch, fits, prefetches):
+    wan = load()
+    pager = Pager(monkeypatch, wan, fits=lambda number: fits)
+    pager.set_lora(1)
+    if prefetches:
+        pager.prefetch_each_block()
+    after_adding_the_lora(pager.blocks[0].self_attn.o, failing_once(LowVramPatch.__call__))
+    short, stock = both(wan, pager)
+    assert "ran out of memory" in short.log and short.error_against(stock) < TOLERANCE
 
 
-def test_a_shortage_that_the_host_only_logs_does_not_drop_the_lora(edited, graphs, monkeypatch):
-    flux = Fixture("flux")
-    pager = Pager(monkeypatch, first_block(flux))
-    for layer in pager.layers:
-        up, down = torch.randn(layer.out_features, 4) * layer.weight.std().item(), torch.randn(4, layer.in_features)
-        lora = LoRAAdapter(set(), (up, down, None, None, None, None))
-        layer.weight_lowvram_function = LowVramPatch("weight", {"weight": [(0.5, lora, 1.0, None, None)]})
-    expected = flux.sample()
-    pager.unload()
+def test_nor_does_cancel(load, graphs, monkeypatch):
+    def cancelled(*_):
+        raise comfy.model_management.InterruptProcessingException
+
+    wan = load("int8")
+    pager = Pager(monkeypatch, wan)
+    pager.set_lora(1)
+    expected, layer = wan.sample(), pager.blocks[0].self_attn.o
+    pager.evict()
+    after_adding_the_lora(layer, cancelled)
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        wan.sample(compiled(wan.model))
+    layer.weight_lowvram_function.__class__ = LowVramPatch
+    assert pager.is_at_rest() and wan.sample().error_against(expected) < TOLERANCE
+
+
+def test_a_shortage_that_the_host_only_logs_does_not_drop_the_lora(load, graphs, monkeypatch):
+    wan = load()
+    pager = Pager(monkeypatch, wan)
+    pager.set_lora(1)
     monkeypatch.setattr(torch, "mm", failing_once(torch.mm))
-    short = flux.sample(compiled(edited(flux.model)))
-    assert short.error_against(expected) < TOLERANCE and "ran out of memory" in short.log
+    short, stock = both(wan, pager)
+    assert short.error_against(stock) < TOLERANCE and "ran out of memory" in short.log
     assert not logging.root.filters
