@@ -5,7 +5,7 @@ import functools
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,12 +22,13 @@ from .blocks import entries_of, family_of, find_blocks, is_linear
 from .cache import CompileCache
 from .checked_graph import CheckedGraph, Graph, zero_new_buffers
 from .graphs import BlockKind, CompileOptions
-from .reasons import Circumstances, reason_for
+from .reasons import NEW_SIZES, Circumstances, reason_for
 from .stand_ins import Slot, StandIns, Weights
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# A block's, with what to call afterwards, if the host has changed any of them in place.
+Arguments = tuple[tuple[Any, ...], dict[str, Any], Callable[[], None] | None]
 MOST_COMPILES = 32  # Of one kind of block, for one model: each size takes one under static shapes.
-MOST_COMPILES_IN_A_RUN = 5
+MOST_COMPILES_IN_A_RUN = 5  # Without those.
 MOST_VERSIONS = 4  # Of its methods, where a pack makes new ones from the same source.
 
 
@@ -66,10 +67,7 @@ class Host:
 
     def prepared(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | str:
         """Equivalent arguments that differ less from block to block, or why this call must run uncompiled."""
-        return args, kwargs
-
-    def after_block(self) -> None:
-        """Follows each call for which `prepared` gave arguments."""
+        return args, kwargs, None
 
     def compiling(self, what: str) -> None:
         """May raise a BaseException to cancel."""
@@ -137,7 +135,8 @@ class KindInRun:
                     output = forward(*args, **kwargs)
         finally:
             current.block_call, self._running, self._is_first_call = outer, None, False
-            self._host.after_block()
+            if arguments[2]:
+                arguments[2]()
         if self._fallback is None:
             self._host.report.compiled_calls += 1
         else:
@@ -197,7 +196,7 @@ class KindInRun:
         self._is_compiling = False
         self._host.report.seconds += time.perf_counter() - started
         self._history.compiles += 1
-        self._compiles += 1
+        self._compiles += not (self._kind.is_static and self._host.report.reasons[-1] in NEW_SIZES)
         if self._compiles >= MOST_COMPILES_IN_A_RUN:
             self._give_up(failures.EVER_NEW_GRAPHS, lasting=True)
         elif self._history.compiles > MOST_COMPILES:
@@ -205,7 +204,7 @@ class KindInRun:
 
     def _circumstances(self) -> Circumstances:
         assert self._running is not None
-        (args, kwargs), stand_ins = self._running
+        (args, kwargs, _), stand_ins = self._running
         shapes = tuple(x.shape for x in tensors_in([args, list(kwargs.values())]))
         formats = tuple((slot.formula, *(x.dtype for x in tensors_in(slot.inputs))) for slot in stand_ins.slots)
         return Circumstances(self._host.sizes, shapes, formats, self._host.patches)

@@ -34,7 +34,7 @@ class BlockKind:
     """
 
     def __init__(self, name: str, key: tuple[object, ...], options: CompileOptions, code: list[Any]) -> None:
-        self.name, self.key = name, key
+        self.name, self.key, self.is_static = name, key, options.shapes == "static"
         self._code = code  # Kept alive, since the key holds their ids.
         unique_name = f"{name}_{hashlib.sha256(repr(key[:3]).encode()).hexdigest()[:8]}"
         self.served: set[Circumstances] = set()

@@ -7,14 +7,11 @@ from ..runtime.torch_private import untraced
 
 
 class Outside:
-    """Dynamo guards it by its type alone. It has the function's attributes."""
+    """Dynamo guards it by its type alone."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.__wrapped__ = function
+        self._function = function
 
     @untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
+        return self._function(*args, **kwargs)

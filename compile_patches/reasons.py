@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 Shapes = tuple[torch.Size, ...]
+NEW_SIZES = ("new batch size", "new resolution or prompt length", "the model also runs it at another size")
 
 
 class Circumstances(NamedTuple):
@@ -28,9 +29,7 @@ def reason_for(now: Circumstances, served: Collection[Circumstances], is_new_cod
     if not served:
         return "another node changed its code" if is_new_code else "first use"
     if is_new("block_inputs"):
-        if is_new("batch"):
-            return "new batch size"
-        return "new resolution or prompt length" if is_new("model_inputs") else "the model also runs it at another size"
+        return NEW_SIZES[0 if is_new("batch") else 1 if is_new("model_inputs") else 2]
     if is_new("formats"):
         return "its weights come in another format"
     return "the workflow's patches changed" if is_new("patches") else "a patch or a value that it reads changed"

@@ -7,6 +7,7 @@ import torch
 
 NAMES = {
     "lookup_backend": "torch._dynamo:lookup_backend",
+    "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
     "DynamoError": "torch._dynamo.exc:TorchDynamoException",
     "Unsupported": "torch._dynamo.exc:Unsupported",
     "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",

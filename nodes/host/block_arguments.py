@@ -3,12 +3,14 @@
 import functools
 import operator
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...compile_patches.outside import Outside
+from .chosen_attention import OVERRIDE
 
 TIMESTEP_ROWS = 4  # As many as a workflow without a noise mask has at most: picture, sound and a reference of each.
 
@@ -19,21 +21,26 @@ def with_closures_outside(value: Any) -> Any:
     return Outside(value) if is_closure or type(value) is functools.partial else value
 
 
-class OverrideOutside(Outside):
-    """In the place of another node's attention override. That finds itself in the options, as without us."""
+def put_override_outside(options: dict[str, Any]) -> Callable[[], None]:
+    """Another node's attention override, which still finds itself in the options. Returns what puts it back."""
+    override = options[OVERRIDE]
 
-    def __init__(self, override: Any, options: dict[str, Any], key: str) -> None:
-        def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            stood_in, options[key] = options[key], override
-            try:
-                return function(*args, **kwargs)
-            finally:
-                if options.get(key) is override:
-                    options[key] = stood_in
+    def put_back() -> None:
+        if options.get(OVERRIDE) is outside:
+            options[OVERRIDE] = override
 
-        super().__init__(functools.partial(call, override))
-        if hasattr(override, "container_function"):
-            self.container_function = Outside(functools.partial(call, override.container_function))
+    def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        put_back()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            if options.get(OVERRIDE) is override:
+                options[OVERRIDE] = outside
+
+    outside = options[OVERRIDE] = Outside(functools.partial(call, override))
+    if hasattr(override, "container_function"):
+        vars(outside)["container_function"] = Outside(functools.partial(call, override.container_function))
+    return put_back
 
 
 class SegmentRows:

@@ -18,13 +18,14 @@ from ...compile_patches.cache import cache_in
 from ...compile_patches.compiler import Arguments, CompiledModel, Host
 from ...compile_patches.graphs import CompileOptions
 from ...compile_patches.stand_ins import NORMS, Slot, Weights
+from ...runtime import torch_private
 from ...runtime.errors import OUT_OF_MEMORY, BadInputError
 from ...runtime.storage import cache_folder
 from ...runtime.supervisor import Part
-from .block_arguments import OverrideOutside, SegmentRows, with_closures_outside
-from .chosen_attention import OVERRIDE, is_overridden
+from .block_arguments import SegmentRows, put_override_outside, with_closures_outside
+from .chosen_attention import is_overridden
 from .editor import notices
-from .model_call import HostCall, Options, optional_module, options_in
+from .model_call import HostCall, optional_module, options_in
 from .others import Others, has_wrappers
 from .reloaded_classes import SharedClasses
 
@@ -67,7 +68,6 @@ class CompilePart(Part, Host):
         Host.__init__(self, cache_in(cache_folder() / "c"))
         self._options, self._network, self._device = options, call.model.diffusion_model, call.device
         self._dtype = call.model.get_dtype_inference()
-        self._overrides: list[tuple[Options, Any]] = []  # For each running block, the one that stands outside.
         self._read_patches(call)
 
     def prepare(self, others: Others) -> None:
@@ -110,6 +110,8 @@ class CompilePart(Part, Host):
     def applied(self, call: HostCall, trial: bool) -> Iterator[None]:
         self._read_patches(call)
         self.sizes = tuple(call.shapes())
+        if isinstance(schedule := call.options.get("sample_sigmas"), Tensor):
+            torch_private.private("maybe_mark_dynamic")(schedule, 0)  # At a graph break Dynamo guards all options.
         counts = self.report.compiled_calls, self.report.eager_calls
         with contextlib.ExitStack() as stack:
             if self._options.scope == "model" and has_wrappers(call.options, WrappersMP.DIFFUSION_MODEL):
@@ -172,20 +174,14 @@ class CompilePart(Part, Host):
             args = (args[0].contiguous(), *args[1:])
         if type(block) in self._segmented and len(args) > 2 and block not in self._with_others:
             args = (args[0], *self._segment_rows.steady(*args[:3]), *args[3:])
-        options, override = {}, None
-        if not self._options.fullgraph:  # Running outside the graph takes a break in it.
-            if any(map(callable, (*args, *kwargs.values()))):
-                args = tuple(map(with_closures_outside, args))
-                kwargs = {name: with_closures_outside(x) for name, x in kwargs.items()}
-            if self._is_overridden and is_overridden(options := options_in(args, kwargs)):
-                override, options[OVERRIDE] = options[OVERRIDE], OverrideOutside(options[OVERRIDE], options, OVERRIDE)
-        self._overrides.append((options, override))
-        return args, kwargs
-
-    def after_block(self) -> None:
-        options, override = self._overrides.pop()
-        if override is not None and isinstance(options.get(OVERRIDE), OverrideOutside):
-            options[OVERRIDE] = override
+        if self._options.fullgraph:  # Running outside the graph takes a break in it.
+            return args, kwargs, None
+        if any(map(callable, (*args, *kwargs.values()))):
+            args = tuple(map(with_closures_outside, args))
+            kwargs = {name: with_closures_outside(x) for name, x in kwargs.items()}
+        if self._is_overridden and is_overridden(options := options_in(args, kwargs)):
+            return args, kwargs, put_override_outside(options)
+        return args, kwargs, None
 
     def compiling(self, what: str) -> None:
         self.check_cancelled()

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sagepatch.compile_patches import warm_up
 from sagepatch.nodes.compile_model import SagePatchCompile
-from sagepatch.nodes.host import rope
+from sagepatch.nodes.host import written_out
 from support.host import Fixture, compiled, patched, ran_compiled, random_models, with_controlnet, with_override
 from support.tensors import DEVICE
 
@@ -211,7 +211,7 @@ def test_a_lora_on_a_partly_loaded_model_needs_one_graph(graphs, monkeypatch, sh
 
 @pytest.mark.parametrize(("name", "cuda", "traced"), [("flux", True, True), ("wan", False, True), ("wan", True, False)])
 def test_rope_is_traced_and_kitchen_is_left_as_it_was(small, graphs, monkeypatch, name, cuda, traced):
-    monkeypatch.setattr(rope, "_kitchen_has_cuda", lambda: cuda)
+    monkeypatch.setattr(written_out, "_kitchen_has_cuda", lambda: cuda)
     fixture, before = small(name), dict(vars(comfy.quant_ops.ck))
     assert_equals_eager(fixture, compiled(fixture.model), fixture.model)
     assert {"comfy_kitchen" not in graph.code for graph in graphs} == {traced}
@@ -221,7 +221,7 @@ def test_rope_is_traced_and_kitchen_is_left_as_it_was(small, graphs, monkeypatch
 def test_rotations_for_more_tokens_go_to_kitchen():
     x, rotations = torch.randn(1, 2, 5, 8, device=DEVICE), torch.randn(1, 1, 7, 4, 2, 2, device=DEVICE)
     expected = comfy.quant_ops.ck.apply_rope1(x, rotations[:, :, :5])
-    with rope.written_out():
+    with written_out.while_tracing():
         traced = torch.compile(comfy.quant_ops.ck.apply_rope1, backend="eager", fullgraph=True)
         for given in (rotations, rotations[:, :, :5]):
             torch.testing.assert_close(traced(x, given), expected)
@@ -234,7 +234,8 @@ def test_a_graph_that_chooses_its_sdpa_kernel_can_be_cached(wan, graphs):
             return attention(*args, **kwargs)
 
     graphs.backend = lambda graph: [check_node_safe(node) for node in graph.graph.nodes] and graph.forward
-    assert ran_compiled(wan.sample(compiled(with_override(wan.model, choosing)))) and "_sdpa_kernel" in graphs[0].code
+    sampled = wan.sample(compiled(with_override(wan.model, choosing), fullgraph=True))
+    assert ran_compiled(sampled) and "_sdpa_kernel" in graphs[0].code
 
 
 def test_a_valid_prompt_starts_the_warm_up_and_the_sampler_waits_for_it(wan, graphs, monkeypatch):
@@ -251,7 +252,8 @@ def test_a_valid_prompt_starts_the_warm_up_and_the_sampler_waits_for_it(wan, gra
 def test_a_second_run_with_both_nodes_needs_no_graph(wan, graphs, scope, overridden):
     model = with_override(wan.model, lambda attention, *a, **k: attention(*a, **k)) if overridden else wan.model
     runs = [wan.sample(compiled(patched(model, "native"), scope=scope)) for _ in range(2)]
-    assert all(map(ran_compiled, runs)) and len(graphs) == 1
+    assert all(map(ran_compiled, runs)) and runs[0].compile["reasons"] == ["first use"]
+    assert len(graphs) == runs[0].compile["graphs"]
 
 
 @pytest.mark.parametrize("graph_break", [False, True], ids=["in one graph", "in several"])

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import functools
 import os
 from unittest.mock import Mock
 
@@ -195,7 +196,7 @@ def test_a_graph_whose_check_was_cancelled_is_checked_in_the_next_run(wan, graph
 
 
 @pytest.mark.parametrize("wrong", ["before", "after"])
-def test_a_miscompiled_graph_around_hidden_layers(graphs, wrong):
+def test_a_miscompiled_graph_around_opaque_layers(graphs, wrong):
     def backend(graph):
         broken = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
         layer = [node for node in broken.graph.nodes if "opaque_layer" in str(node.target)][-1]
@@ -207,4 +208,6 @@ def test_a_miscompiled_graph_around_hidden_layers(graphs, wrong):
 
     wan, graphs.backend = Fixture("wan", torch.float8_e4m3fn), backend
     wan.model.set_model_compute_dtype(torch.float32)
+    for block in wan.model.model.diffusion_model.blocks:
+        block.ffn[2].forward = functools.partial(block.ffn[2].forward)
     assert_fell_back(wan, compiled(wan.model), "% off")

@@ -169,15 +169,15 @@ def test_a_patch_that_wraps_a_kernel_of_its_own(wan, graphs, dtype):
         return graph.forward
 
     @torch.compiler.disable
-    def kernel(attention, out, q, k, v, args, kwargs):
-        out.copy_(attention(q, k, v.float(), *args, **kwargs))
+    def kernel(attention, out, x, args, kwargs):
+        out.copy_(attention(x.float(), *args, **kwargs))
 
-    def wrapper(attention, q, k, v, *args, **kwargs):
-        out = torch.empty_like(q)
-        kernel(attention, out, q, k, v.to(dtype), args, kwargs)
+    def wrapper(attention, x, *args, **kwargs):
+        out = torch.empty_like(x)
+        kernel(attention, out, x.to(dtype), args, kwargs)
         return out
 
-    graphs.backend, edited = with_leftovers, with_override(wan.model, wrapper)
+    graphs.backend, edited = with_leftovers, with_forward(wan.model, "blocks.0.self_attn", wrapper)
     sampled = wan.sample(compiled(edited))
     assert ran_compiled(sampled) and sampled.error_against(wan.sample(edited)) < 10 * TOLERANCE and next(leftovers) > 2
 
@@ -262,7 +262,10 @@ def test_other_code_that_counts_its_calls(graphs, monkeypatch, place):
             own = ffn[0].forward
             ffn[0].forward = lambda x: halved_in_turn(own(x))
         sampled, count = wan.sample(compiled(wan.model)), len(calls)
-        assert sampled.error_against(wan.sample()) < TOLERANCE and len(calls) == 2 * count and ran_compiled(sampled)
+        assert sampled.error_against(wan.sample()) < TOLERANCE and len(calls) == 2 * count
+    # Traced for every block, it needs a graph for each call.
+    assert "keeps changing" in sampled.log if place in ("a global hook", "a class") else ran_compiled(sampled)
+    assert len(graphs) <= 5
     assert "test_compile_state.py is inside the model" in sampled.compile["verdict"]["not_compared"]
 
 

@@ -6,14 +6,16 @@ import os
 import sys
 import traceback
 import types
+from dataclasses import replace
 
+import comfy.model_management
 import comfy.sd
 import pytest
 import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 
-from sagepatch.compile_patches.opaque_layers import HiddenLayers
-from support.host import Fixture, compiled, patched, ran_compiled, random_models
+from sagepatch.runtime.current import with_current
+from support.host import SMALL, Fixture, compiled, patched, ran_compiled, random_models
 from support.tensors import DEVICE
 
 METADATA = {"config": json.dumps({"transformer": {"text_dim": 64}})}
@@ -72,7 +74,7 @@ FORMATS = {
 
 
 @pytest.mark.parametrize("weight_format", FORMATS)
-def test_the_weights_stay_outside_the_graph(graphs, weight_format):
+def test_known_formats_are_inputs_of_the_graph_and_others_are_opaque(graphs, weight_format):
     wan = Fixture("wan")
     with torch.inference_mode():
         model = FORMATS[weight_format](wan)
@@ -81,17 +83,58 @@ def test_the_weights_stay_outside_the_graph(graphs, weight_format):
     for eager, tokens in [(model, 20), (model, 33), (random_models.with_random_lora(model, 4), 41)]:
         sampled = wan.sample(compiled(eager, fullgraph=True), text=(tokens, 64))
         assert ran_compiled(sampled) and sampled.error_against(wan.sample(eager, text=(tokens, 64))) < 1e-4
-    assert len(graphs) == 2 and not any("float8" in graph.print_readable(False) for graph in graphs)
+    assert len(graphs) == 2 and {"opaque_layer" in graph.code for graph in graphs} == {weight_format == "gguf"}
+
+
+@pytest.mark.parametrize("weight_format", ["scaled fp8", "kitchen int8"])
+def test_another_load_of_a_quantised_checkpoint_needs_no_graph(graphs, weight_format):
+    """Wan 2.2's second model is one too."""
+    wan = Fixture("wan")
+    for _ in range(2):
+        with torch.inference_mode():
+            model = FORMATS[weight_format](wan)
+        own = type(layer := model.model.diffusion_model.blocks[0].ffn[0])
+        sampled = wan.sample(compiled(model), steps=1)
+        assert ran_compiled(sampled) and sampled.error_against(wan.sample(model, steps=1)) < 1e-4
+        assert type(layer) is own
+    assert len(graphs) == 1
+
+
+def test_a_layer_of_an_unknown_format_is_opaque_beside_the_others(graphs):
+    wan = Fixture("wan")
+    with torch.inference_mode():
+        model = FORMATS["kitchen int8"](wan)
+        for block in model.model.diffusion_model.blocks:
+            block.ffn[0].pre_quant_scale = torch.full((256,), 2.0)
+    sampled = wan.sample(compiled(model, fullgraph=True), steps=1)
+    assert ran_compiled(sampled) and sampled.error_against(wan.sample(model, steps=1)) < 1e-4
+    targets = [str(node.target) for node in graphs[0].graph.nodes]
+    assert [sum(name in target for target in targets) for name in ("opaque_layer", "int8_linear")] == [1, 9]
+
+
+@pytest.mark.parametrize("input_scale", [None, 0.02])
+def test_scaled_fp8_on_a_card_that_multiplies_in_fp8(graphs, monkeypatch, input_scale):
+    monkeypatch.setattr(comfy.model_management, "supports_fp8_compute", lambda *_: True)
+    monkeypatch.setattr(comfy.model_management, "unet_manual_cast", lambda *_: torch.bfloat16)
+    config = {**SMALL["wan"].config, "num_layers": 1}
+    monkeypatch.setitem(SMALL, "scaled", replace(SMALL["wan"], config=config, quantised="scaled fp8"))
+    wan = Fixture("scaled", torch.bfloat16)
+    unscaled = wan.sample(steps=1)
+    for layer in wan.model.model.diffusion_model.blocks.modules() if input_scale else ():
+        layer.input_scale = torch.tensor(input_scale)
+    sampled, stock = wan.sample(compiled(wan.model), steps=1), wan.sample(steps=1)
+    assert ran_compiled(sampled) and graphs[0].code.count("torch._scaled_mm(") == 10
+    assert sampled.error_against(stock) < 1e-3 and (not input_scale or unscaled.error_against(stock) > 3e-3)
 
 
 @torch.inference_mode()
-def test_a_hidden_layer_is_called_directly_and_never_hands_back_its_input():
+def test_an_opaque_layer_is_called_directly_and_never_hands_back_its_input():
     def identity(x):
         assert not any(frame.filename.endswith("custom_ops.py") for frame in traceback.extract_stack())
         return x
 
     x = torch.randn(2, 4, device=DEVICE)
-    with HiddenLayers([torch.nn.LayerNorm(4)], lambda layer: identity):
+    with with_current(hidden_layers=[identity]):
         out = torch.ops.sagepatch.opaque_layer(x, 0, 4)
     assert torch.equal(out, x) and out.data_ptr() != x.data_ptr()
 

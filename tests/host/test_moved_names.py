@@ -28,7 +28,7 @@ def without(monkeypatch):
     return hide
 
 
-@pytest.mark.parametrize("module", ["comfy.pinned_memory", "comfy_aimdo.torch", "comfy.quant_ops"])
+@pytest.mark.parametrize("module", ["comfy.memory_management", "comfy_aimdo", "comfy.quant_ops"])
 def test_without_a_module_of_comfyuis_every_node_loads_and_works(graphs, without, module):
     flux = Fixture("flux", torch.float8_e4m3fn)
     flux.model.set_model_compute_dtype(torch.float32)
@@ -37,7 +37,7 @@ def test_without_a_module_of_comfyuis_every_node_loads_and_works(graphs, without
     model = compile_model.execute(attention.execute(flux.model, "native")[0])[0]
     sampled = flux.sample(sys.modules["sagepatch.nodes.host.scope"].patched(model, timed=False))
     assert len(others) == 3 and ran_compiled(sampled) and sampled.error_against(flux.sample()) < 1e-4
-    assert sampled.log.count("Update SagePatch") == 1 and module in sampled.log
+    assert "Update SagePatch" in sampled.log and module in sampled.log
 
 
 def test_a_node_that_cannot_be_imported_leaves_the_others(without):

@@ -15,6 +15,8 @@ from support.planted import Planted
 PACK = Path(__file__).parents[2]
 NUMBERING = 3  # The calls that tell attention which block is running.
 OURS = tuple(str(PACK / folder) for folder in ("runtime", "attention", "compile_patches", "nodes"))
+# Only a graph that runs as traced calls these.
+FUSED = (str(PACK / "compile_patches/fusible.py"), str(PACK / "nodes/host/written_out.py"))
 
 
 def in_the_third_step(blocks, patch, dtype, monkeypatch):
@@ -23,7 +25,7 @@ def in_the_third_step(blocks, patch, dtype, monkeypatch):
     wan, calls = Fixture("wan", dtype), collections.Counter()
 
     def count(frame, event, _):
-        if event == "call" and frame.f_code.co_filename.startswith(OURS):
+        if event == "call" and frame.f_code.co_filename.startswith(OURS) and frame.f_code.co_filename not in FUSED:
             calls[Path(frame.f_code.co_filename).parent.name, frame.f_code.co_name] += 1
 
     try:
