@@ -1,7 +1,6 @@
 """Gives a block arguments that mean the same, and differ less from block to block and from step to step."""
 
 import functools
-import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -43,29 +42,16 @@ def put_override_outside(options: dict[str, Any]) -> Callable[[], None]:
     return put_back
 
 
-class SegmentRows:
-    """MiniMax H3 has a row of modulation for each distinct timestep, and names one for each segment of its tokens.
+def with_one_segment(x: Tensor, timesteps: Tensor, segments: list[tuple[int, int, Any]]) -> tuple[Tensor, list[Any]]:
+    """MiniMax H3 has rows of modulation for each distinct timestep, and names a row for each segment of its tokens.
 
-    Both change after the first step. Padded rows, and one segment that names a row for each token, do not.
+    Both change after the first step. Padded timesteps, and one segment that names a row for each token, do not.
     """
-
-    def __init__(self) -> None:
-        self._given: list[Any] = []  # All blocks of a model call get the same objects.
-        self._steady: tuple[Any, Any] = (None, None)
-
-    def steady(self, x: Tensor, timesteps: Tensor, segments: list[tuple[int, int, Any]]) -> tuple[Any, Any]:
-        given = [timesteps, *segments]
-        if len(given) != len(self._given) or any(map(operator.is_not, given, self._given)):
-            self._given, self._steady = given, _one_segment(x, timesteps, segments)
-        return self._steady
-
-
-def _one_segment(x: Tensor, timesteps: Tensor, segments: list[tuple[int, int, Any]]) -> tuple[Any, Any]:
     edges = [0, *(stop for _, stop, _ in segments)]
     if [start for start, _, _ in segments] != edges[:-1] or edges[-1] != x.shape[0]:
         return timesteps, segments
     rows = torch.empty(x.shape[0], dtype=torch.long, device=x.device)
     for start, stop, row in segments:
-        rows[start:stop].fill_(row) if isinstance(row, int) else rows[start:stop].copy_(row)
+        (rows[start:stop].fill_ if isinstance(row, int) else rows[start:stop].copy_)(row)
     padding = -timesteps.shape[0] % TIMESTEP_ROWS
     return torch.nn.functional.pad(timesteps, (0, 0, 0, padding)), [(None, None, rows)]

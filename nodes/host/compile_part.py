@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -15,14 +16,15 @@ from ...attention.request import check_choice
 from ...compile_patches import config, warm_up
 from ...compile_patches.blocks import is_linear
 from ...compile_patches.cache import cache_in
-from ...compile_patches.compiler import Arguments, CompiledModel, Host
+from ...compile_patches.compiler import Arguments, CompiledModel, CompileReport, Host
+from ...compile_patches.fp16_guard import accumulation_is_on
 from ...compile_patches.graphs import CompileOptions
 from ...compile_patches.stand_ins import NORMS, Slot, Weights
 from ...runtime import torch_private
-from ...runtime.errors import OUT_OF_MEMORY, BadInputError
+from ...runtime.errors import OUT_OF_MEMORY
+from ...runtime.parts import Captured, Part
 from ...runtime.storage import cache_folder
-from ...runtime.supervisor import Part
-from .block_arguments import SegmentRows, put_override_outside, with_closures_outside
+from .block_arguments import put_override_outside, with_closures_outside, with_one_segment
 from .chosen_attention import is_overridden
 from .editor import notices
 from .model_call import HostCall, optional_module, options_in
@@ -51,9 +53,19 @@ def checked_settings(options: CompileOptions, fp16_accumulation: str) -> Compile
     check_choice("fp16_accumulation", fp16_accumulation, ACCUMULATION_CHOICES)
     check_choice("scope", options.scope, SCOPES)
     check_choice("shapes", options.shapes, SHAPES)
-    if refusal := config.mode_refusal(options.mode):
-        raise BadInputError(refusal)
+    check_choice("mode", options.mode, tuple(config.MODES))
     return CompileSettings(options, fp16_accumulation)
+
+
+@dataclass
+class CapturedBlocks(Captured):
+    report: CompileReport
+    compiled_calls: int = 0
+    eager_calls: int = 0
+
+    def replayed(self) -> None:
+        self.report.compiled_calls += self.compiled_calls
+        self.report.eager_calls += self.eager_calls
 
 
 class CompilePart(Part, Host):
@@ -79,7 +91,7 @@ class CompilePart(Part, Host):
         if self._fetchers and (weights := optional_module("block_weights", WEIGHTS)):
             with notices.optional(WEIGHTS):
                 self._weights = weights.ModelWeights(self._network, self._device, self._dtype, self._pager)
-        self._classes, self._segment_rows = SharedClasses(self._network), SegmentRows()
+        self._classes = SharedClasses(self._network)
         # Whoever else is inside a UNet block may read its position, which would cost a graph for each block.
         blocks = [module for module in self._network.modules() if type(module).__name__ == "BasicTransformerBlock"]
         self._unet_blocks = {block: not others.modules.isdisjoint(block.modules()) for block in blocks}
@@ -130,6 +142,20 @@ class CompilePart(Part, Host):
         if trial:
             self.report.compiled_calls, self.report.eager_calls = counts
 
+    def graph_key(self) -> Hashable:
+        return len(self.report.fallbacks), accumulation_is_on()
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[Captured]:
+        report, captured = self.report, CapturedBlocks(self.report)
+        counts = report.compiled_calls, report.eager_calls
+        try:
+            yield captured
+        finally:
+            captured.compiled_calls = report.compiled_calls - counts[0]
+            captured.eager_calls = report.eager_calls - counts[1]
+            report.compiled_calls, report.eager_calls = counts
+
     def start_over(self) -> None:
         self.report.compiled_calls = self.report.eager_calls = 0
 
@@ -173,7 +199,7 @@ class CompilePart(Part, Host):
         if args and isinstance(args[0], Tensor) and args[0].ndim == 3:
             args = (args[0].contiguous(), *args[1:])
         if type(block) in self._segmented and len(args) > 2 and block not in self._with_others:
-            args = (args[0], *self._segment_rows.steady(*args[:3]), *args[3:])
+            args = (args[0], *with_one_segment(*args[:3]), *args[3:])
         if self._options.fullgraph:  # Running outside the graph takes a break in it.
             return args, kwargs, None
         if any(map(callable, (*args, *kwargs.values()))):

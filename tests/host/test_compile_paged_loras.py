@@ -14,7 +14,7 @@ from comfy.model_patcher import LowVramPatch
 
 from sagepatch.nodes.host import block_weights, scope
 from sagepatch.nodes.host.others import Others
-from sagepatch.runtime.supervisor import Part
+from sagepatch.runtime.parts import Part
 from support.host import SMALL, Fixture, compiled, ran_compiled, with_override
 from support.pager import Pager
 from support.planted import failing_once

@@ -9,9 +9,9 @@ from sagepatch.cli.harness.workflows import compile_node, keep_node, paged_weigh
 pytestmark = pytest.mark.gpu
 
 FORMATS = ("16-bit", "fp8", "scaled fp8", "int8 ConvRot")
-BLOCKS, STEPS = 3, 4
-# Each is the nodes under test, and what their report must show. All must give the same bits as the first.
-WAYS = {"compiled": ([compile_node(), keep_node()], lambda report: report["compiled_calls"] == BLOCKS * STEPS)}
+BLOCKS, STEPS = 3, 5
+# The nodes under test. All ways must give the same bits.
+WAYS = {"compiled": [compile_node(), keep_node()], "replayed": [compile_node(), keep_node(replayed=True)]}
 
 NODES = f"""
 import logging
@@ -148,15 +148,17 @@ def test_loras_eviction_paging_and_a_new_resolution(server, weight_format):
     """Stock's scatter is how far it moves when only its exact attention kernel is swapped for another."""
     stock = play(server, weight_format, [], "stock")
     swapped = play(server, weight_format, [("OtherExactAttention", {})], "swapped")
-    ours = {way: play(server, weight_format, nodes, way) for way, (nodes, _) in WAYS.items()}
+    ours = {way: play(server, weight_format, nodes, way) for way, nodes in WAYS.items()}
     assert "prepared for dynamic VRAM" in stock["plain"].log
     assert stock["paged, without"].paged_bytes < stock["plain"].paged_bytes
     errors = {name: ours["compiled"][name].error_against(stock[name]) for name in stock}
     tolerances = {name: max(0.01, swapped[name].error_against(stock[name])) for name in stock}
     print(weight_format, *(f"\n{name}: {errors[name]:.2%} of {tolerances[name]:.2%}" for name in stock))
-    for way, (_, has_served) in WAYS.items():
+    for way in WAYS:
         for name, outcome in ours[way].items():
-            assert has_served(outcome.compile) and not outcome.compile["eager_calls"], (name, outcome.log)
+            report, is_replayed = outcome.compile, way == "replayed" and "paged" not in name
+            assert (report["compiled_calls"], report["eager_calls"]) == (BLOCKS * STEPS, 0), (name, outcome.log)
+            assert bool(report["replayed_calls"]) == is_replayed, (way, name, outcome.log)
             assert "a layer is opaque" not in outcome.log and "Update SagePatch" not in outcome.log, name
             assert torch.equal(outcome.latent, ours["compiled"][name].latent), (way, name)
     assert all(errors[name] <= tolerances[name] for name in stock), (errors, tolerances)
