@@ -33,6 +33,7 @@ class CheckedGraph:
 
     def run(self, *inputs: Any) -> Any:
         if self._chosen is None:
+            current.block_call.check_cancelled()
             with one_off(), with_current(dry_run=True):
                 self._check(inputs)
         return (self._chosen or self._traced)(*inputs)

@@ -17,7 +17,7 @@ from ..runtime.current import current, one_off
 from ..runtime.errors import is_gpu_fault, is_out_of_memory
 from ..runtime.forwards import Forward, wrapped_forwards
 from ..runtime.tensors import tensors_in
-from . import config, failures, graphs
+from . import cancelling, config, failures, graphs
 from .blocks import entries_of, family_of, find_blocks, is_linear
 from .cache import CompileCache
 from .checked_graph import CheckedGraph, Graph, zero_new_buffers
@@ -147,20 +147,26 @@ class KindInRun:
         """Those that are inputs of the running call's graphs."""
         return list(tensors_in([slot.inputs for slot in self._running[1].slots])) if self._running else []
 
+    def begin_compiling(self) -> None:
+        if not self._is_compiling:
+            reason = reason_for(self._circumstances(), self._kind.served, len(self._history.versions) > 1)
+            self._host.compiling(f"{self._title} ({reason})")
+            self._host.report.reasons.append(reason)
+            self._is_compiling = True
+
+    def check_cancelled(self) -> None:
+        self._host.check_cancelled()
+
     def compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Graph:
         """Dynamo's backend. If Inductor fails, the traced operations finish the call where it stands."""
         host = self._host
-        if not self._is_compiling:
-            self._is_compiling = True
-            is_new_code = len(self._history.versions) > 1
-            host.report.reasons.append(reason_for(self._circumstances(), self._kind.served, is_new_code))
-            host.compiling(f"{self._title} ({host.report.reasons[-1]})")
+        self.begin_compiling()  # After a graph break, a part of the block can be traced again alone.
         host.check_cancelled()
         if host.patches:
             zero_new_buffers(graph)
         while True:
             try:
-                with one_off():
+                with one_off(), config.applied(cancelling.settings()):
                     compiled = torch_private.private("lookup_backend")("inductor")(graph, inputs)
                 host.report.graphs += 1
                 return CheckedGraph(compiled, graph.forward).run

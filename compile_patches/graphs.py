@@ -21,7 +21,13 @@ class CompileOptions(NamedTuple):
     fullgraph: bool = False
 
 
+def _announce() -> None:
+    current.block_call.begin_compiling()
+
+
 def _entry(begun: list[bool], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        _announce()
     begun.append(True)  # Dynamo does this only once it has compiled the frame, so it tells whether anything has run.
     return forward(*args, **kwargs)
 
@@ -35,6 +41,7 @@ class BlockKind:
 
     def __init__(self, name: str, key: tuple[object, ...], options: CompileOptions, code: list[Any]) -> None:
         self.name, self.key, self.is_static = name, key, options.shapes == "static"
+        torch.compiler.assume_constant_result(_announce)  # So it runs as tracing begins, and only then.
         self._code = code  # Kept alive, since the key holds their ids.
         unique_name = f"{name}_{hashlib.sha256(repr(key[:3]).encode()).hexdigest()[:8]}"
         self.served: set[Circumstances] = set()

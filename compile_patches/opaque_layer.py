@@ -12,7 +12,7 @@ from ..runtime.current import current
 def _run_layer(x: Tensor, place: int, width: int) -> Tensor:
     if current.dry_run:
         return _without_weights(x, place, width)
-    out = current.hidden_layers[place](x)
+    out = current.hidden_layers[place].forward(x)
     if out.dtype != x.dtype or out.shape != (*x.shape[:-1], width):
         raise TypeError(f"a layer turned {x.dtype} {tuple(x.shape)} into {out.dtype} {tuple(out.shape)}")
     # The compiler reuses both buffers, so they must be two.

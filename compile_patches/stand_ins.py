@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..runtime.current import current
 from ..runtime.forwards import Forward, Swap, put_back
+from ..runtime.torch_private import untraced
 from .blocks import is_linear
 from .opaque_layer import opaque_layer
 
@@ -24,6 +25,7 @@ Formula = Callable[..., Tensor | None]
 class Slot:
     def __init__(self, layer: nn.Module) -> None:
         self.layer = layer
+        self.forward: Forward = layer.forward  # Its own.
         self.is_changed = False  # A pack has replaced the layer's `forward` in mid-run.
         self.formula: Formula | None = None
         self.inputs: tuple[Any, ...] = ()
@@ -39,21 +41,27 @@ class Weights:
         pass
 
 
+@untraced
+def _outside_graph(slot: Slot, /, *args: Any, **kwargs: Any) -> Any:
+    return slot.forward(*args, **kwargs)
+
+
 def _stand_in(slot: Slot, place: int) -> Forward:
+    """A function, since Dynamo guards any other `forward` by its identity."""
     layer = slot.layer
     width = layer.out_features if is_linear(layer) else None
     if width is None and not isinstance(layer, NORMS):  # Its output's shape is unknown, so the graph must break.
-        return torch.compiler.disable(layer.forward)
-    # In a list, since older torch guards each function of a closure by its identity, even an unused one.
-    outside_graph = [torch.compiler.disable(layer.forward)]
+        return torch.compiler.disable(slot.forward)
 
     def forward(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not (args or kwargs):
             if slot.formula is not None and (out := slot.formula(slot.layer, x, *slot.inputs)) is not None:
+                # This fixes the width in the graph, where `shapes` at `dynamic` would leave it open.
+                assert width is None or out.shape[-1] == slot.layer.out_features
                 return out
             if torch.compiler.is_dynamo_compiling():
                 return opaque_layer(x, place, x.shape[-1] if width is None else width)
-        return outside_graph[0](x, *args, **kwargs)
+        return _outside_graph(slot, x, *args, **kwargs)
 
     return forward
 
@@ -64,7 +72,6 @@ class StandIns:
     def __init__(self, layers: Sequence[nn.Module], weights_for: Callable[[list[Slot]], Weights]) -> None:
         self.slots = [Slot(layer) for layer in layers]
         self._weights = weights_for(self.slots) if layers else None
-        self._forwards = [layer.forward for layer in layers]
         self._swaps = [self._swap(place) for place in range(len(layers))]
         self.are_in_place = False
 
@@ -75,11 +82,11 @@ class StandIns:
     def __enter__(self) -> None:
         for place, (attributes, earlier, _) in enumerate(self._swaps):
             if attributes.get("forward") is not earlier:
-                self.slots[place].is_changed = True
-                self._forwards[place], self._swaps[place] = self.slots[place].layer.forward, self._swap(place)
+                slot = self.slots[place]
+                slot.is_changed, slot.forward, self._swaps[place] = True, slot.layer.forward, self._swap(place)
         if self._weights:
             self._weights.fetch()
-        self._outer, current.hidden_layers, self.are_in_place = current.hidden_layers, self._forwards, True
+        self._outer, current.hidden_layers, self.are_in_place = current.hidden_layers, self.slots, True
         for slot, (attributes, _, stand_in) in zip(self.slots, self._swaps, strict=True):
             attributes["forward"], attributes[SLOT] = stand_in, slot
 

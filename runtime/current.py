@@ -17,7 +17,7 @@ class Current(threading.local):
         self.without_flag = False  # A comparison is sampling its reference, which the launch flag leaves alone.
         self.traced_block = NO_BLOCK  # The block's number, while a whole model is traced.
         self.block_call: Any = None  # The compiled block that is running.
-        self.hidden_layers: Any = ()  # The forwards of its layers that are hidden from the compiler.
+        self.hidden_layers: Any = ()  # The slots of its layers that are hidden from the compiler.
         self.dry_run = False  # A new graph is being checked, so our ops must keep no state and call nobody.
         self.pause_recorder: Context = contextlib.nullcontext  # Pauses the host's recording of allocations.
         self.pause_stopwatch: Context = contextlib.nullcontext

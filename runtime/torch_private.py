@@ -13,6 +13,8 @@ NAMES = {
     "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
     "SkipFrame": "torch._dynamo.exc:SkipFrame",
     "cache_entries": "torch._dynamo.eval_frame:_debug_get_cache_entry_list",
+    "inductor_config": "torch._inductor.config",
+    "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "default_cache_dir": "torch._inductor.runtime.cache_dir_utils:default_cache_dir",
     "clear_caches": f"torch._inductor.utils:clear_{'inductor_' if torch.__version__ < '2.8' else ''}caches",
     "InductorKernel": "torch._inductor.runtime.triton_heuristics:CachingAutotuner",

@@ -1,10 +1,8 @@
 """Fetches a block's weights before its graph runs, and puts them into the slots of its layers."""
 
-from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-import comfy.memory_management
 import comfy.model_management
 import torch
 from torch import nn
@@ -14,8 +12,8 @@ from ...compile_patches.stand_ins import Slot, Weights
 from .weight_fetchers import fetcher_is_comfyuis
 from .weight_formats import Format, format_of
 
-# Two blocks' paged weights are on their way at a time, and take that room from the weights that could stay.
-LARGEST_SHARE_OF_THE_CARD = 1 / 14
+# The room for a block's weights in passing is taken from the weights that could stay on the card.
+LARGEST_SHARE_OF_THE_CARD = 1 / 8
 
 
 class ModelWeights:
@@ -38,15 +36,11 @@ class ModelWeights:
         layers = [slot.layer for slot in slots if family_of(slot.layer) not in self._opaque_families]
         formats = {layer: self._format(layer) for layer in layers} if fetcher_is_comfyuis() else {}
         known = [(slot, known) for slot in slots if (known := formats.get(slot.layer))]
-        is_too_large = self._bytes(slot.layer for slot, _ in known if "_v" in vars(slot.layer)) > self._room
-        return BlockWeights(known, self, is_too_large)
+        paged = sum(each.bytes_in_passing for slot, each in known if "_v" in vars(slot.layer))
+        return BlockWeights(known, self, is_too_large=paged > self._room)
 
     def _format(self, layer: nn.Module) -> Format | None:
         return format_of(layer, self.device, self._lora_dtype if "_v" in vars(layer) else None)
-
-    def _bytes(self, layers: Iterable[Any]) -> int:
-        sizes = (comfy.memory_management.vram_aligned_size(layer.weight) for layer in layers)
-        return sum(sizes)
 
 
 class BlockWeights(Weights):
@@ -77,7 +71,7 @@ class BlockWeights(Weights):
         fetch = pager.Fetch([slot.layer for slot, _ in paged], self._device)
         try:
             fetch.open()
-            for slot, (unpack, request) in paged:
+            for slot, (unpack, request, _) in paged:
                 slot.formula, slot.inputs = unpack(*pager.fetched_weights(slot.layer, self._device, request))
         except BaseException:
             fetch.close(finished=False)

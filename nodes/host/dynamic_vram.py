@@ -71,9 +71,15 @@ def _release(layers: Iterable[nn.Module], finished: bool) -> None:
             model_vbar.vbar_unpin(state["_v"])
 
 
-def forget_unfinished_fetches(model: nn.Module) -> None:
-    """After an error the host would take what is left for a prefetch. Call it once the card is idle."""
+def forget_unfinished_fetches(model: nn.Module, device: torch.device) -> None:
+    """After an error the host would take what is left for a prefetch. Call it once the card is idle.
+
+    The buffers have grown to hold a block each, where stock's hold a layer, so they go too.
+    """
     _release(model.modules(), finished=False)
+    buffers = comfy.model_management.STREAM_AIMDO_CAST_BUFFERS
+    for stream in [stream for stream in list(buffers) if stream.device == device]:
+        del buffers[stream]
 
 
 def buffers_protected() -> contextlib.AbstractContextManager[None]:

@@ -43,7 +43,7 @@ class HostCall(ModelCall):
                 comfy.model_management.discard_cuda_async_error()
             comfy.model_management.soft_empty_cache()  # It also waits for the copies that are under way.
             if pager := optional_module("dynamic_vram", "fetching paged weights for a graph"):
-                pager.forget_unfinished_fetches(self.model.diffusion_model)
+                pager.forget_unfinished_fetches(self.model.diffusion_model, self.device)
 
     def latent_size(self) -> int:
         size = sum(x.numel() for x in tensors_in([self.args, list(self.kwargs.values())]) if x.ndim > 3)

@@ -12,10 +12,10 @@ import comfy.ops
 import torch
 from torch import Tensor
 
-from ...compile_patches.products import formulas
 from ...compile_patches.stand_ins import SLOT
 from ...runtime.errors import is_out_of_memory
 from ...runtime.held import held_attribute
+from .products import formulas
 
 Function = Callable[..., Any]
 

@@ -10,8 +10,8 @@ from comfy.quant_ops import QuantizedTensor
 from torch import Tensor, nn
 
 from ...attention.backends.base import on_device_of
-from ...compile_patches.products import formulas
 from ...compile_patches.stand_ins import Formula
+from .products import formulas
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -34,6 +34,7 @@ Filling = tuple[Formula | None, tuple[Any, ...]]
 class Format(NamedTuple):
     unpack: Callable[[Any, Tensor | None], Filling]  # From the weight and bias on the card to what a slot holds.
     request: dict[str, Any]  # What `cast_bias_weight` is asked for.
+    bytes_in_passing: int  # In the pager's two buffers, and in the copy if it is widened before the graph.
 
 
 def format_of(layer: Any, device: torch.device, lora_dtype: torch.dtype | None) -> Format | None:
@@ -41,24 +42,26 @@ def format_of(layer: Any, device: torch.device, lora_dtype: torch.dtype | None) 
     if (formula := FORMULAS.get(_computed_by(layer))) is None or _has_more_to_do(layer):
         return None
     weight = layer.weight
+    count = weight.numel()
     if type(weight) in (Tensor, nn.Parameter):
         if getattr(layer, "layout_type", None) is not None:
             return None
         dtype = torch.float32 if lora_dtype and _stored_dtype(weight) == torch.float32 else lora_dtype
-        return Format(functools.partial(_stored, formula, dtype), {"dtype": dtype, "bias_dtype": dtype})
+        size = 2 * _stored_dtype(weight).itemsize + (dtype.itemsize if dtype and dtype != _stored_dtype(weight) else 0)
+        return Format(functools.partial(_stored, formula, dtype), {"dtype": dtype, "bias_dtype": dtype}, size * count)
     if type(weight) is not QuantizedTensor or _computed_by(layer) != MIXED_LINEAR or not _is_as_stored(weight):
         return None
     request = {"dtype": weight.dtype, "bias_dtype": lora_dtype, "compute_dtype": lora_dtype}
     in_16_bits = layer._full_precision_mm or getattr(layer, "comfy_force_cast_weights", False)
     if weight._layout_cls in FP8_LAYOUTS and in_16_bits:
-        return Format(functools.partial(_stored, formula, lora_dtype), request)
+        return Format(functools.partial(_stored, formula, lora_dtype), request, (4 if lora_dtype else 2) * count)
     request["want_requant"] = True
     if weight._layout_cls == INT8_LAYOUT and not in_16_bits:
-        return Format(functools.partial(_int8, lora_dtype), request)
+        return Format(functools.partial(_int8, lora_dtype), request, 2 * count)
     if weight._layout_cls in FP8_LAYOUTS and _has_fp8_product(weight):
         given = getattr(layer, "input_scale", None)
         scale = torch.ones((), device=device) if given is None else given.detach().to(device, torch.float32)
-        return Format(functools.partial(_fp8, lora_dtype, scale.reshape(()), given is None), request)
+        return Format(functools.partial(_fp8, lora_dtype, scale.reshape(()), given is None), request, 2 * count)
     return None
 
 
@@ -95,11 +98,13 @@ def _has_fp8_product(weight: Any) -> bool:
 
 
 def _stored(formula: Formula, dtype: torch.dtype | None, weight: Any, bias: Tensor | None) -> Filling:
-    return formula, (_plain(weight, dtype), bias if bias is None else _plain(bias, dtype))
+    return formula, (_plain(weight, dtype), _plain(bias, dtype))
 
 
 def _plain(x: Any, dtype: torch.dtype | None) -> formulas.Weight:
     """With a LoRA, a weight without room on the card arrives in `dtype`. So that one graph serves, all then do."""
+    if x is None:
+        return None
     if type(x) is QuantizedTensor:
         if dtype is not None:
             return x.to(dtype).dequantize() if x.dtype != dtype else x.dequantize()
@@ -117,20 +122,20 @@ def _plain(x: Any, dtype: torch.dtype | None) -> formulas.Weight:
 def _int8(dtype: torch.dtype | None, weight: Any, bias: Tensor | None) -> Filling:
     if not _is_as_stored(weight):
         return None, ()
-    settings, bias = weight._params, bias if bias is None else _plain(bias, dtype)
+    settings = weight._params
     group = settings.convrot_groupsize if settings.convrot else 0
-    return formulas.rotated_int8_linear, (weight._qdata, bias, settings.scale, group)
+    return formulas.rotated_int8_linear, (weight._qdata, _plain(bias, dtype), settings.scale, group)
 
 
 def _fp8(dtype: torch.dtype | None, input_scale: Tensor, is_one: bool, weight: Any, bias: Tensor | None) -> Filling:
     scale = weight._params.scale
     scales = scale.reshape(()) if scale.ndim else scale, input_scale, is_one
-    return formulas.fp8_linear, (weight._qdata, bias if bias is None else _plain(bias, dtype), scales, weight.dtype)
+    return formulas.fp8_linear, (weight._qdata, _plain(bias, dtype), scales, weight.dtype)
 
 
 @functools.cache
 def _widening() -> Any:
     """Imported late, since it needs Triton."""
-    from . import fp8_widening
+    from .products import fp8_widening
 
     return fp8_widening

@@ -9,9 +9,11 @@ from unittest.mock import Mock
 import comfy.model_management
 import pytest
 import torch
+import torch._inductor.graph
 
 from sagepatch.compile_patches import compiler, config
 from sagepatch.nodes.compile_model import SagePatchCompile
+from sagepatch.nodes.host.editor import notices
 from support.host import Fixture, compiled, ran_compiled, with_override
 
 
@@ -114,6 +116,28 @@ def test_cancel_is_honoured_between_graphs_and_everything_is_restored(flux, grap
     assert not any("forward" in vars(module) for module in flux.model.model.modules())
     sampled = flux.sample(compiled(flux.model))
     assert ran_compiled(sampled) and "compiling 2 of 2, SingleStreamBlock (first use)" in sampled.log
+
+
+def test_progress_shows_before_tracing_and_cancel_is_honoured_in_the_middle_of_inductor(wan, graphs, monkeypatch):
+    monkeypatch.undo()  # Real Inductor.
+    traced, cancel = [], comfy.model_management.interrupt_current_processing
+    compiler_of = torch._dynamo.lookup_backend
+
+    def cancelling(name):
+        cancel(name == "inductor")
+        return compiler_of(name)
+
+    monkeypatch.setattr(notices, "progress", lambda text: traced.append(text))
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", cancelling)
+    monkeypatch.setattr(torch._inductor.graph.GraphLowering, "run", lambda *_: traced.append("lowered"))
+    note = torch.compiler.assume_constant_result(lambda *_: traced.append("traced"))
+    with (
+        wan.model.model.diffusion_model.blocks[0].norm1.register_forward_hook(lambda *_: note()),
+        torch._inductor.config.patch(fx_graph_cache=False),
+        pytest.raises(comfy.model_management.InterruptProcessingException),
+    ):
+        wan.sample(compiled(wan.model))
+    assert traced == ["compiling 1 of 1, WanAttentionBlock (first use).", "traced"]
 
 
 @pytest.mark.parametrize("mode", config.MODES)

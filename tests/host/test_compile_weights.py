@@ -134,7 +134,7 @@ def test_an_opaque_layer_is_called_directly_and_never_hands_back_its_input():
         return x
 
     x = torch.randn(2, 4, device=DEVICE)
-    with with_current(hidden_layers=[identity]):
+    with with_current(hidden_layers=[types.SimpleNamespace(forward=identity)]):
         out = torch.ops.sagepatch.opaque_layer(x, 0, 4)
     assert torch.equal(out, x) and out.data_ptr() != x.data_ptr()
 

@@ -1,5 +1,6 @@
 """A private name that ComfyUI or torch has moved costs one feature, with a message."""
 
+import re
 import sys
 from types import SimpleNamespace
 
@@ -12,13 +13,15 @@ from sagepatch.nodes.host.editor import connection, notices
 from sagepatch.runtime import torch_private
 from support.host import Fixture, compiled, listening, offered_nodes, patched, ran_compiled
 
+KEPT = re.compile("editor|products")  # They hold listeners and register ops.
+
 
 @pytest.fixture
 def without(monkeypatch):
     """Hides a module, and has the pack's nodes imported anew."""
 
     def hide(module):
-        for name in [name for name in sys.modules if name.startswith("sagepatch.nodes.") and ".editor" not in name]:
+        for name in [name for name in sys.modules if name.startswith("sagepatch.nodes.") and not KEPT.search(name)]:
             parent, _, child = name.rpartition(".")
             if not hasattr(sys.modules[name], "__path__"):
                 monkeypatch.delattr(sys.modules[parent], child)

@@ -148,12 +148,15 @@ def test_loras_eviction_paging_and_a_new_resolution(server, weight_format):
     """Stock's scatter is how far it moves when only its exact attention kernel is swapped for another."""
     stock = play(server, weight_format, [], "stock")
     swapped = play(server, weight_format, [("OtherExactAttention", {})], "swapped")
-    ours = {way: play(server, weight_format, nodes, way) for way, nodes in WAYS.items()}
+    print("scatter", {name: round(swapped[name].error_against(stock[name]), 4) for name in stock}, flush=True)
+    ours = {}
+    for way, nodes in WAYS.items():
+        ours[way] = play(server, weight_format, nodes, way)
+        print(way, {name: round(ours[way][name].error_against(stock[name]), 4) for name in stock}, flush=True)
     assert "prepared for dynamic VRAM" in stock["plain"].log
     assert stock["paged, without"].paged_bytes < stock["plain"].paged_bytes
     errors = {name: ours["compiled"][name].error_against(stock[name]) for name in stock}
     tolerances = {name: max(0.01, swapped[name].error_against(stock[name])) for name in stock}
-    print(weight_format, *(f"\n{name}: {errors[name]:.2%} of {tolerances[name]:.2%}" for name in stock))
     for way in WAYS:
         for name, outcome in ours[way].items():
             report, is_replayed = outcome.compile, way == "replayed" and "paged" not in name

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..fusible import fusible
+from ....compile_patches.fusible import fusible
 from .int8 import int8_linear
-
 
 
 class Fp8(NamedTuple):

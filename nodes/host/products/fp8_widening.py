@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...attention.kernels.starter import start
+from ....attention.kernels.starter import start
 
 BLOCK = 4096
 

@@ -4,7 +4,7 @@ import comfy_kitchen
 import torch
 from torch import Tensor
 
-from ...runtime.torch_private import untraced
+from ....runtime.torch_private import untraced
 
 
 def _by_kitchen(

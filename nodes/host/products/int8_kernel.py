@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...attention.kernels.starter import start
+from ....attention.kernels.starter import start
 
 ROW_TILES_IN_A_GROUP = 8  # Programs that run together then share their rows and their weights in the L2 cache.
 

@@ -6,7 +6,7 @@ import torch
 from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 
 from sagepatch.compile_patches import config
-from sagepatch.compile_patches.products import formulas
+from sagepatch.nodes.host.products import formulas, fp8_widening
 from support.tensors import DEVICE
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -25,6 +25,12 @@ def assert_same_bits(ours, theirs):
 def test_every_fp8_value_is_widened_as_torch_does(narrow, wide):
     every = every_value(narrow)
     assert_same_bits(formulas.widened.__wrapped__(every.view(torch.uint8), narrow, None, wide), every.to(wide))
+
+
+@pytest.mark.parametrize("narrow", FP8_DTYPES)
+def test_every_fp8_value_is_widened_outside_a_graph_as_torch_does(narrow):
+    every = every_value(narrow)
+    assert_same_bits(fp8_widening.widened(every, torch.bfloat16), every.to(torch.bfloat16))
 
 
 def test_a_scaled_weight_is_widened_as_kitchen_does():
