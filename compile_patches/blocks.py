@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from torch import nn
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-# Only for numbering. Size does not tell: Flux.2 begins with 8 blocks of one kind, before 48 of another.
+# Size does not tell: Flux.2 begins with 8 blocks of one kind, before 48 of another.
 SIDE_STACK = re.compile(r"refiner|adapter|connector|txt_in|text_|distilled_guidance|repo_layers|visual\.blocks")
+SMALL_SHARE = 1 / 8
 WITHOUT_ATTENTION = ("ResBlock", "TimestepBlock", "FeedForwardBlock")  # Stable Cascade mixes them into its stacks.
 
 
@@ -25,6 +26,13 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     """
     found = {id(block): (path, block) for path, block in _search(model, "")}
     return [block for _, block in sorted(found.values(), key=lambda entry: _comes_last(*entry))]
+
+
+def blocks_to_compile(model: nn.Module) -> list[nn.Module]:
+    """Without side stacks that are a small part of the model: Z-Image's four refiners would treble its compile time."""
+    blocks = find_blocks(model)
+    aside = {block for path, block in _search(model, "") if SIDE_STACK.search(path)}
+    return [block for block in blocks if block not in aside] if len(aside) <= SMALL_SHARE * len(blocks) else blocks
 
 
 def _comes_last(path: str, block: nn.Module) -> bool:

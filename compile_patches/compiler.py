@@ -18,7 +18,7 @@ from ..runtime.errors import is_gpu_fault, is_out_of_memory
 from ..runtime.forwards import Forward, wrapped_forwards
 from ..runtime.tensors import tensors_in
 from . import cancelling, config, failures, graphs
-from .blocks import entries_of, family_of, find_blocks, is_linear
+from .blocks import blocks_to_compile, entries_of, family_of, is_linear
 from .cache import CompileCache
 from .checked_graph import CheckedGraph, Graph, zero_new_buffers
 from .graphs import BlockKind, CompileOptions
@@ -221,7 +221,7 @@ class CompiledModel:
 
     def __init__(self, model: nn.Module, options: CompileOptions, host: Host) -> None:
         self._model, self._options, self._host = model, options, host
-        blocks = (find_blocks(model) if options.scope == "blocks" else []) or [model]
+        blocks = (blocks_to_compile(model) if options.scope == "blocks" else []) or [model]
         blocks = [block for block in blocks if not any(map(torch_private.is_compiled, (model, block)))]
         layers = {block: [m for m in block.modules() if getattr(m, "weight", None) is not None] for block in blocks}
         # All layers of a family or none, so that graphs do not depend on which weights happen to be loaded.

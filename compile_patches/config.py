@@ -43,6 +43,8 @@ SAFE: Settings = {
     (INDUCTOR, "unsafe_marked_cacheable_functions"): CACHEABLE,
     # Otherwise two sizes that happen to be equal are taken for one, and part again at the cost of a graph.
     ("torch.fx.experimental._config", "use_duck_shape"): False,
+    # Otherwise each pointwise kernel is compiled twice, and both are timed.
+    (INDUCTOR, "triton.autotune_pointwise"): False,
     # A kernel named after all that it fuses can take its file's path past Windows' 260 characters.
     (INDUCTOR, "triton.descriptive_names"): False,
     # On Windows that launcher reads a 64-bit stream handle as 32 bits.
@@ -52,6 +54,7 @@ MODES: Mapping[str, Settings] = {
     "default": {},
     "max-autotune-no-cudagraphs": {
         (INDUCTOR, "max_autotune"): True,
+        (INDUCTOR, "triton.autotune_pointwise"): True,
         (INDUCTOR, "coordinate_descent_tuning"): True,
         (INDUCTOR, "deterministic"): False,  # It forbids the timing that this mode is for.
     },

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...compile_patches.fusible import fusible
 from ...runtime.held import held_attribute
+from .products.int8 import kitchen_has_cuda
 
 Function = Callable[..., Any]
 _kitchen: Any = getattr(comfy.quant_ops, "ck", None)
@@ -75,18 +76,12 @@ def _wrapped(name: str, kitchens: Function) -> Function:
     return WRAPPERS[name](kitchens)
 
 
-@functools.cache
-def _kitchen_has_cuda() -> bool:
-    state = _kitchen.list_backends().get("cuda", {})
-    return bool(state.get("available")) and not state.get("disabled")
-
-
 @contextlib.contextmanager
 def while_tracing() -> Iterator[None]:
     """Uncompiled calls still go to Kitchen, so the verdict compares the two."""
     with contextlib.ExitStack() as stack:
         for name, held in _held.items():
             # Wan's long rows fuse badly: with Kitchen's CUDA kernel its step is 1% faster.
-            if name != "apply_rope1" or not _kitchen_has_cuda():
+            if name != "apply_rope1" or not kitchen_has_cuda():
                 stack.enter_context(held.held_at(_wrapped(name, held.unheld_value())))
         yield

@@ -1,6 +1,6 @@
 from torch import nn
 
-from sagepatch.compile_patches.blocks import find_blocks
+from sagepatch.compile_patches.blocks import blocks_to_compile, find_blocks
 
 
 class Block(nn.Module):
@@ -39,3 +39,8 @@ def test_a_shared_block_counts_once_and_a_plain_model_has_none():
 def test_a_short_first_stack_stays_first():
     model = Block(double_blocks=stack(1), single_blocks=stack(6))
     assert find_blocks(model) == [*model.double_blocks, *model.single_blocks]
+
+
+def test_a_side_stack_is_compiled_unless_it_is_a_small_part_of_the_model():
+    deep, shallow = (Block(refiner=stack(4), layers=stack(count)) for count in (30, 8))
+    assert blocks_to_compile(deep) == list(deep.layers) and blocks_to_compile(shallow) == find_blocks(shallow)

@@ -211,7 +211,7 @@ def test_a_lora_on_a_partly_loaded_model_needs_one_graph(graphs, monkeypatch, sh
 
 @pytest.mark.parametrize(("name", "cuda", "traced"), [("flux", True, True), ("wan", False, True), ("wan", True, False)])
 def test_rope_is_traced_and_kitchen_is_left_as_it_was(small, graphs, monkeypatch, name, cuda, traced):
-    monkeypatch.setattr(written_out, "_kitchen_has_cuda", lambda: cuda)
+    monkeypatch.setattr(written_out, "kitchen_has_cuda", lambda: cuda)
     fixture, before = small(name), dict(vars(comfy.quant_ops.ck))
     assert_equals_eager(fixture, compiled(fixture.model), fixture.model)
     assert {"comfy_kitchen" not in graph.code for graph in graphs} == {traced}

@@ -5,9 +5,12 @@ So two calls of a block may differ. No check may take that for a fault, or add a
 
 import itertools
 import logging
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import comfy.model_management
+import comfy.ops
 import pytest
 import torch
 from comfy.model_patcher import LowVramPatch
@@ -22,6 +25,7 @@ from support.planted import failing_once
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/server has the real pager on a GPU")
 
 TOLERANCE = 1e-4
+FETCHING = ("compile_patches/stand_ins", "nodes/host/block_weights", "nodes/host/dynamic_vram", "nodes/host/weight_")
 FORMATS = {
     "plain": (torch.float32, None),
     "fp8": (torch.float8_e4m3fn, None),
@@ -92,6 +96,23 @@ def test_a_block_that_is_large_for_the_card_is_fetched_layer_by_layer(load, grap
     monkeypatch.setattr(block_weights, "LARGEST_SHARE_OF_THE_CARD", 1e-9)
     ours, stock = both(wan, pager)
     assert ran_compiled(ours) and ours.error_against(stock) < TOLERANCE and "opaque_layer" in graphs[0].code
+
+
+@pytest.mark.parametrize("weight_format", ["plain", "int8"])
+def test_fetching_takes_fewer_python_calls_than_under_stock(load, graphs, monkeypatch, weight_format):
+    def calls_in_the_third_step(model):
+        files = []
+        count = lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)  # noqa: E731
+        try:
+            wan.sample(model, steps=3, callback=lambda step, *_: sys.setprofile(count if step == 1 else None))
+        finally:
+            sys.setprofile(None)
+        return sum(file.startswith(folders) for file in files)
+
+    wan, pack = load(weight_format), Path(block_weights.__file__).parents[2]
+    folders = (comfy.ops.__file__, comfy.model_management.__file__, *(str(pack / name) for name in FETCHING))
+    Pager(monkeypatch, wan)
+    assert 0 < calls_in_the_third_step(compiled(wan.model)) < calls_in_the_third_step(wan.model) * 0.75
 
 
 def test_a_new_graphs_check_fetches_no_weight(load, graphs, monkeypatch):

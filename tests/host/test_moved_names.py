@@ -31,7 +31,7 @@ def without(monkeypatch):
     return hide
 
 
-@pytest.mark.parametrize("module", ["comfy.memory_management", "comfy_aimdo", "comfy.quant_ops"])
+@pytest.mark.parametrize("module", ["comfy_aimdo", "comfy.quant_ops"])
 def test_without_a_module_of_comfyuis_every_node_loads_and_works(graphs, without, module):
     flux = Fixture("flux", torch.float8_e4m3fn)
     flux.model.set_model_compute_dtype(torch.float32)

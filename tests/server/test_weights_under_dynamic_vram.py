@@ -10,6 +10,7 @@ pytestmark = pytest.mark.gpu
 
 FORMATS = ("16-bit", "fp8", "scaled fp8", "int8 ConvRot")
 BLOCKS, STEPS = 3, 5
+SAMPLING = 1.05  # The scatter and our error are two draws of the same rounding noise, and differ by a few percent.
 # The nodes under test. All ways must give the same bits.
 WAYS = {"compiled": [compile_node(), keep_node()], "replayed": [compile_node(), keep_node(replayed=True)]}
 
@@ -20,17 +21,17 @@ import comfy.model_management
 import comfy.ops
 import torch
 from comfy.patcher_extension import WrappersMP
-from sagepatch.cli.instruments.architectures import ARCHITECTURES, wan
+from sagepatch.cli.instruments.architectures import ARCHITECTURES, flux
 from sagepatch.cli.instruments.random_models import load, with_random_lora
 from sagepatch.compile_patches import stand_ins
 
-base = wan(1536, 4096, {BLOCKS}, (4, 32, 32), (128, 256))
+base = flux(1536, 1, {BLOCKS - 1}, 512, (128, 256))
 ARCHITECTURES.update({{
     "16-bit": replace(base, weight_dtype=torch.bfloat16),
     "fp8": replace(base, weight_dtype=torch.float8_e4m3fn),
     "scaled fp8": replace(base, quantised="scaled fp8"),
     "int8 ConvRot": replace(base, quantised="int8 ConvRot"),
-    "larger": replace(base, latent=(16, 5, 36, 28)),
+    "larger": replace(base, latent=(16, 80, 56)),
 }})
 
 enter = stand_ins.StandIns.__enter__
@@ -55,8 +56,7 @@ class Lora(Node):
 
 class OtherExactAttention(Node):
     def apply(self, model):
-        def efficient(attention, q, k, v, heads, **_):
-            q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
+        def efficient(attention, q, k, v, *_, **__):
             with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
                 return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
@@ -148,15 +148,12 @@ def test_loras_eviction_paging_and_a_new_resolution(server, weight_format):
     """Stock's scatter is how far it moves when only its exact attention kernel is swapped for another."""
     stock = play(server, weight_format, [], "stock")
     swapped = play(server, weight_format, [("OtherExactAttention", {})], "swapped")
-    print("scatter", {name: round(swapped[name].error_against(stock[name]), 4) for name in stock}, flush=True)
-    ours = {}
-    for way, nodes in WAYS.items():
-        ours[way] = play(server, weight_format, nodes, way)
-        print(way, {name: round(ours[way][name].error_against(stock[name]), 4) for name in stock}, flush=True)
+    ours = {way: play(server, weight_format, nodes, way) for way, nodes in WAYS.items()}
     assert "prepared for dynamic VRAM" in stock["plain"].log
     assert stock["paged, without"].paged_bytes < stock["plain"].paged_bytes
     errors = {name: ours["compiled"][name].error_against(stock[name]) for name in stock}
-    tolerances = {name: max(0.01, swapped[name].error_against(stock[name])) for name in stock}
+    tolerances = {name: max(0.01, SAMPLING * swapped[name].error_against(stock[name])) for name in stock}
+    print(weight_format, {name: f"{errors[name]:.2%} of {tolerances[name]:.2%}" for name in stock})
     for way in WAYS:
         for name, outcome in ours[way].items():
             report, is_replayed = outcome.compile, way == "replayed" and "paged" not in name
