@@ -9,10 +9,11 @@ from torch import Tensor
 from ..runtime.current import current
 
 
-def _run_layer(x: Tensor, place: int, width: int) -> Tensor:
+def _run_layer(x: Tensor, place: int, width: int, activation: str | None = None) -> Tensor:
     if current.dry_run:
         return _without_weights(x, place, width)
-    out = current.hidden_layers[place].forward(x)
+    slot = current.hidden_layers[place]
+    out = slot.forward(x) if activation is None else slot.after_activation(slot.layer, x, activation)
     if out.dtype != x.dtype or out.shape != (*x.shape[:-1], width):
         raise TypeError(f"a layer turned {x.dtype} {tuple(x.shape)} into {out.dtype} {tuple(out.shape)}")
     # The compiler reuses both buffers, so they must be two.
@@ -37,5 +38,5 @@ for _device_key in ("CPU", "CUDA"):
 
 
 @opaque_layer.register_fake
-def _(x: Tensor, place: int, width: int) -> Tensor:
+def _(x: Tensor, place: int, width: int, activation: str | None = None) -> Tensor:
     return x.new_empty((*x.shape[:-1], width))

@@ -23,10 +23,11 @@ Formula = Callable[..., Tensor | None]
 
 
 class Slot:
-    def __init__(self, layer: nn.Module) -> None:
-        self.layer = layer
+    def __init__(self, layer: nn.Module, place: int) -> None:
+        self.layer, self.place, self.layer_class = layer, place, type(layer)
         self.forward: Forward = layer.forward  # Its own.
-        self.is_changed = False  # A pack has replaced the layer's `forward` in mid-run.
+        self.after_activation: Forward | None = None  # The host's function for it and an activation of its input.
+        self.is_changed = False  # A pack has replaced its `forward` or its class in mid-run.
         self.formula: Formula | None = None
         self.inputs: tuple[Any, ...] = ()
 
@@ -46,9 +47,9 @@ def _outside_graph(slot: Slot, /, *args: Any, **kwargs: Any) -> Any:
     return slot.forward(*args, **kwargs)
 
 
-def _stand_in(slot: Slot, place: int) -> Forward:
+def _stand_in(slot: Slot) -> Forward:
     """A function, since Dynamo guards any other `forward` by its identity."""
-    layer = slot.layer
+    layer, place = slot.layer, slot.place
     width = layer.out_features if is_linear(layer) else None
     if width is None and not isinstance(layer, NORMS):  # Its output's shape is unknown, so the graph must break.
         return torch.compiler.disable(slot.forward)
@@ -66,24 +67,24 @@ def _stand_in(slot: Slot, place: int) -> Forward:
     return forward
 
 
+def _swap(slot: Slot) -> Swap:
+    return vars(slot.layer), vars(slot.layer).get("forward"), _stand_in(slot)
+
+
 class StandIns:
     """Those of one block, as a context around each of its calls."""
 
     def __init__(self, layers: Sequence[nn.Module], weights_for: Callable[[list[Slot]], Weights]) -> None:
-        self.slots = [Slot(layer) for layer in layers]
+        self.slots = [Slot(layer, place) for place, layer in enumerate(layers)]
         self._weights = weights_for(self.slots) if layers else None
-        self._swaps = [self._swap(place) for place in range(len(layers))]
+        self._swaps = list(map(_swap, self.slots))
         self.are_in_place = False
 
-    def _swap(self, place: int) -> Swap:
-        attributes = vars(self.slots[place].layer)
-        return attributes, attributes.get("forward"), _stand_in(self.slots[place], place)
-
     def __enter__(self) -> None:
-        for place, (attributes, earlier, _) in enumerate(self._swaps):
-            if attributes.get("forward") is not earlier:
-                slot = self.slots[place]
-                slot.is_changed, slot.forward, self._swaps[place] = True, slot.layer.forward, self._swap(place)
+        for slot, (attributes, earlier, _) in zip(self.slots, self._swaps, strict=True):
+            if attributes.get("forward") is not earlier or type(slot.layer) is not slot.layer_class:
+                slot.is_changed, slot.forward, slot.layer_class = True, slot.layer.forward, type(slot.layer)
+                self._swaps[slot.place] = _swap(slot)
         if self._weights:
             self._weights.fetch()
         self._outer, current.hidden_layers, self.are_in_place = current.hidden_layers, self.slots, True

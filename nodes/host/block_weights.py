@@ -9,7 +9,7 @@ from torch import nn
 
 from ...compile_patches.blocks import family_of
 from ...compile_patches.stand_ins import Slot, Weights
-from .weight_fetchers import fetcher_is_comfyuis
+from .weight_fetchers import after_activation, fetcher_is_comfyuis
 from .weight_formats import Format, format_of
 
 # The room for a block's weights in passing is taken from the weights that could stay on the card.
@@ -33,6 +33,8 @@ class ModelWeights:
         return has_functions or (self.pager is None if "_v" in vars(layer) else layer.weight.device != self.device)
 
     def for_block(self, slots: list[Slot]) -> Weights:
+        for slot in slots:
+            slot.after_activation = after_activation
         layers = [slot.layer for slot in slots if family_of(slot.layer) not in self._opaque_families]
         formats = {layer: self._format(layer) for layer in layers} if fetcher_is_comfyuis() else {}
         known = [(slot, known) for slot in slots if (known := formats.get(slot.layer))]

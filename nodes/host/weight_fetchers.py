@@ -12,6 +12,7 @@ import comfy.ops
 import torch
 from torch import Tensor
 
+from ...compile_patches.opaque_layer import opaque_layer
 from ...compile_patches.stand_ins import SLOT
 from ...runtime.errors import is_out_of_memory
 from ...runtime.held import held_attribute
@@ -65,7 +66,11 @@ def _with_activation(function: Function) -> Function:
         (x, activation), slot = args, layer.sagepatch_slot
         if slot.formula is formulas.rotated_int8_linear:
             return formulas.rotated_int8_linear(layer, x, *slot.inputs, activation)
-        return layer(activations[activation](x))
+        if slot.formula is not None:
+            return layer(activations[activation](x))
+        if slot.after_activation is None or not torch.compiler.is_dynamo_compiling():
+            return otherwise(layer, x, activation)
+        return opaque_layer(x, slot.place, layer.out_features, activation)
 
     return linear_input_act
 
@@ -78,6 +83,10 @@ _held = {name: held_attribute(comfy.ops, name) for name in WRAPPERS if hasattr(c
 @functools.cache  # Graphs are guarded on the very function.
 def _wrapped(name: str, function: Function) -> Function:
     return WRAPPERS[name](function)
+
+
+def after_activation(layer: Any, x: Tensor, activation: str) -> Tensor:
+    return _held["linear_input_act"].unheld_value()(layer, x, activation)
 
 
 def fetcher_is_comfyuis() -> bool:

@@ -120,7 +120,7 @@ def _plain(x: Any, dtype: torch.dtype | None) -> formulas.Weight:
 
 
 def _int8(dtype: torch.dtype | None, weight: Any, bias: Tensor | None) -> Filling:
-    if not _is_as_stored(weight):
+    if type(weight) is not QuantizedTensor or not _is_as_stored(weight):
         return None, ()
     settings = weight._params
     group = settings.convrot_groupsize if settings.convrot else 0
@@ -128,6 +128,8 @@ def _int8(dtype: torch.dtype | None, weight: Any, bias: Tensor | None) -> Fillin
 
 
 def _fp8(dtype: torch.dtype | None, input_scale: Tensor, is_one: bool, weight: Any, bias: Tensor | None) -> Filling:
+    if type(weight) is not QuantizedTensor:
+        return None, ()
     scale = weight._params.scale
     scales = scale.reshape(()) if scale.ndim else scale, input_scale, is_one
     return formulas.fp8_linear, (weight._qdata, _plain(bias, dtype), scales, weight.dtype)

@@ -4,6 +4,7 @@ import functools
 from dataclasses import replace
 
 import comfy.quant_ops
+import pytest
 from torch import nn
 
 from sagepatch.compile_patches import compiler
@@ -106,9 +107,12 @@ def test_h3_needs_one_graph_for_all_its_steps(graphs, monkeypatch):
     assert fixture.sample(model, text=(37, 64), steps=1).compile["reasons"] == ["new resolution or prompt length"]
 
 
-def test_an_activation_stays_fused_into_the_int8_quantiser(graphs, monkeypatch):
+@pytest.mark.parametrize("opaque", [False, True])
+def test_an_activation_stays_fused_into_the_int8_quantiser(graphs, monkeypatch, opaque):
     fixture, kitchen, activations = h3(monkeypatch, "int8 ConvRot"), comfy.quant_ops.ck.int8_linear, []
-    fixture.sample(model := compiled(fixture.model), steps=1)
+    for block in fixture.model.model.diffusion_model.blocks if opaque else ():
+        block.mlp.fc2.forward = functools.partial(block.mlp.fc2.forward)
+    fixture.sample(model := compiled(fixture.model, fullgraph=True), steps=1)
     spy = lambda *args, **kwargs: activations.append(kwargs.get("input_act")) or kitchen(*args, **kwargs)  # noqa: E731
     monkeypatch.setattr(comfy.quant_ops.ck, "int8_linear", spy)
     sampled, fused = fixture.sample(model, steps=1), activations.count("swiglu")

@@ -100,6 +100,20 @@ def test_another_load_of_a_quantised_checkpoint_needs_no_graph(graphs, weight_fo
     assert len(graphs) == 1
 
 
+def test_a_patch_to_the_class_of_a_second_load_holds_even_in_mid_run(graphs, monkeypatch):
+    def sample(model):
+        with monkeypatch.context() as patch:
+            return wan.sample(model, callback=lambda *_: patch.setattr(cls, "forward", lambda *a: own(*a) * 0.9))
+
+    wan = Fixture("wan")
+    with torch.inference_mode():
+        first, second = (FORMATS["kitchen int8"](wan) for _ in range(2))
+    plain = wan.sample(compiled(first))
+    own = (cls := type(second.model.diffusion_model.blocks[0].ffn[0])).forward
+    sampled, expected = sample(compiled(second)), sample(second)
+    assert ran_compiled(sampled) and sampled.error_against(expected) < 1e-4 < plain.error_against(expected) / 30
+
+
 def test_a_layer_of_an_unknown_format_is_opaque_beside_the_others(graphs):
     wan = Fixture("wan")
     with torch.inference_mode():
@@ -116,6 +130,7 @@ def test_a_layer_of_an_unknown_format_is_opaque_beside_the_others(graphs):
 def test_scaled_fp8_on_a_card_that_multiplies_in_fp8(graphs, monkeypatch, input_scale):
     monkeypatch.setattr(comfy.model_management, "supports_fp8_compute", lambda *_: True)
     monkeypatch.setattr(comfy.model_management, "unet_manual_cast", lambda *_: torch.bfloat16)
+    monkeypatch.setattr("comfy_kitchen.scaled_mm_v2._HAS_SCALED_MM_V2", False)  # torch 2.11 has none for a CPU.
     config = {**SMALL["wan"].config, "num_layers": 1}
     monkeypatch.setitem(SMALL, "scaled", replace(SMALL["wan"], config=config, quantised="scaled fp8"))
     wan = Fixture("scaled", torch.bfloat16)
