@@ -43,8 +43,8 @@ class Weights:
 
 
 @untraced
-def _outside_graph(slot: Slot, /, *args: Any, **kwargs: Any) -> Any:
-    return slot.forward(*args, **kwargs)
+def _outside_graph(own: list[Forward], /, *args: Any, **kwargs: Any) -> Any:
+    return own[0](*args, **kwargs)
 
 
 def _stand_in(slot: Slot) -> Forward:
@@ -53,6 +53,9 @@ def _stand_in(slot: Slot) -> Forward:
     width = layer.out_features if is_linear(layer) else None
     if width is None and not isinstance(layer, NORMS):  # Its output's shape is unknown, so the graph must break.
         return torch.compiler.disable(slot.forward)
+    # A pack may wrap this stand-in and go on calling it. In a list, since older torch guards each function of a
+    # closure by its identity, even an unused one.
+    own = [slot.forward]
 
     def forward(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not (args or kwargs):
@@ -62,7 +65,7 @@ def _stand_in(slot: Slot) -> Forward:
                 return out
             if torch.compiler.is_dynamo_compiling():
                 return opaque_layer(x, place, x.shape[-1] if width is None else width)
-        return _outside_graph(slot, x, *args, **kwargs)
+        return _outside_graph(own, x, *args, **kwargs)
 
     return forward
 

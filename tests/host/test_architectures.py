@@ -48,4 +48,4 @@ def test_blocks_are_found_and_compile_in_one_piece(small, graphs, name):
     fixture, options = small(name), {"conditions": CONDITIONS.get(name)}
     sampled = fixture.sample(compiled(patched(fixture.model, "native"), fullgraph=True), **options)
     assert ran_compiled(sampled) and sampled.error_against(fixture.sample(**options)) < 1e-4
-    assert len(graphs) == {"flux": 2, "sd3": 2, "z-image": 3, "hunyuan-video": 3, "h3": 2, "krea-2": 3}.get(name, 1)
+    assert len(graphs) == {"flux": 2, "sd3": 2, "z-image": 3, "hunyuan-video": 3, "krea-2": 3}.get(name, 1)
