@@ -1,8 +1,11 @@
 """Finds the repeated blocks of a model from its structure alone."""
 
+import dis
 import inspect
+import itertools
 import re
 from collections.abc import Iterator
+from types import FunctionType
 
 from torch import nn
 
@@ -14,8 +17,9 @@ WITHOUT_ATTENTION = ("ResBlock", "TimestepBlock", "FeedForwardBlock")  # Stable 
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Quantised linear layers do not all derive from nn.Linear."""
-    return hasattr(module, "in_features") and hasattr(module, "out_features") and hasattr(module, "weight")
+    """Quantised linear layers do not all derive from nn.Linear. `hasattr` is slow where it fails on a module."""
+    may_be = "in_features" in module.__dict__ or hasattr(type(module), "in_features")
+    return may_be and hasattr(module, "out_features") and hasattr(module, "weight")
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -30,9 +34,10 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 
 def blocks_to_compile(model: nn.Module) -> list[nn.Module]:
     """Without side stacks that are a small part of the model: Z-Image's four refiners would treble its compile time."""
-    blocks = find_blocks(model)
-    aside = {block for path, block in _search(model, "") if SIDE_STACK.search(path)}
-    return [block for block in blocks if block not in aside] if len(aside) <= SMALL_SHARE * len(blocks) else blocks
+    paths = {block: path for path, block in _search(model, "")}
+    main = [block for block, path in paths.items() if not SIDE_STACK.search(path)]
+    blocks = main if len(paths) - len(main) <= SMALL_SHARE * len(paths) else paths
+    return sorted(blocks, key=lambda block: _comes_last(paths[block], block))
 
 
 def _comes_last(path: str, block: nn.Module) -> bool:
@@ -57,6 +62,14 @@ def family_of(layer: nn.Module) -> object:
 def entries_of(block: type) -> list[str]:
     """The methods by which a model may enter a block: `forward`, and its like that the block itself never calls."""
     functions = {name: x for cls in reversed(block.__mro__) for name, x in vars(cls).items() if inspect.isfunction(x)}
-    called = {name for function in functions.values() for name in inspect.unwrap(function).__code__.co_names}
-    others = [name for name in functions if "forward" in name and name not in called and not hasattr(nn.Module, name)]
-    return ["forward", *others]
+    alike = [name for name in functions if "forward" in name and not hasattr(nn.Module, name)]
+    called = {name for function in functions.values() for name in _own_attributes(function)} if alike else ()
+    return ["forward", *(name for name in alike if name not in called)]
+
+
+def _own_attributes(method: FunctionType) -> Iterator[str]:
+    """Those that it reads from `self`. Newer Python loads two variables in one instruction."""
+    for first, second in itertools.pairwise(dis.get_instructions(inspect.unwrap(method))):
+        loaded = first.argval[-1] if type(first.argval) is tuple and first.argval else first.argval
+        if loaded == "self" and second.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            yield second.argval

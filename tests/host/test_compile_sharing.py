@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import comfy.quant_ops
 import pytest
+import torch
 from torch import nn
 
 from sagepatch.compile_patches import compiler
@@ -17,12 +18,13 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.k, self.out = nn.Linear(256, 256), nn.Linear(256, 256)
+        self.k.forward_gen = torch.neg
 
     def forward(self, x, attend):
         return x + self.out(attend(self.k(x)))
 
     def forward_gen(self, x, strength):
-        return x + self.out(self.forward_inner(x)) * strength
+        return x + self.out(self.k.forward_gen(self.forward_inner(x))) * strength
 
     def forward_inner(self, x):
         return self.k(x).tanh()
@@ -60,7 +62,7 @@ def test_blocks_that_are_entered_by_another_method(graphs, monkeypatch):
     sampled = wan.sample(compiled(wan.model))
     assert ran_compiled(sampled) and sampled.error_against(wan.sample()) < TOLERANCE
     assert sampled.compile["compiled_calls"] == 6 and len(graphs) == 1
-    assert not any("forward_gen" in vars(module) for module in wan.model.model.modules())
+    assert not any("forward_gen" in vars(block) for block in wan.model.model.diffusion_model.blocks)
 
 
 def test_a_kind_that_keeps_recompiling_steps_aside_after_a_few_graphs(graphs, monkeypatch):

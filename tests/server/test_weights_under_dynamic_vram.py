@@ -25,7 +25,7 @@ from sagepatch.cli.instruments.architectures import ARCHITECTURES, flux
 from sagepatch.cli.instruments.random_models import load, with_random_lora
 from sagepatch.compile_patches import stand_ins
 
-base = flux(1536, 1, {BLOCKS - 1}, 512, (128, 256))
+base = flux(1536, 0, {BLOCKS}, 512, (128, 256))
 ARCHITECTURES.update({{
     "16-bit": replace(base, weight_dtype=torch.bfloat16),
     "fp8": replace(base, weight_dtype=torch.float8_e4m3fn),
