@@ -263,8 +263,8 @@ def test_other_code_that_counts_its_calls(graphs, monkeypatch, place):
             ffn[0].forward = lambda x: halved_in_turn(own(x))
         sampled, count = wan.sample(compiled(wan.model)), len(calls)
         assert sampled.error_against(wan.sample()) < TOLERANCE and len(calls) == 2 * count
-    # Traced for every block, it needs a graph for each call.
-    assert "keeps changing" in sampled.log if place in ("a global hook", "a class") else ran_compiled(sampled)
+    # Traced in every block, it needs a graph for each call.
+    assert "keeps changing" in sampled.log if count > 5 else ran_compiled(sampled)
     assert len(graphs) <= 5
     assert "test_compile_state.py is inside the model" in sampled.compile["verdict"]["not_compared"]
 
