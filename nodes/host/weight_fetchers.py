@@ -32,17 +32,32 @@ def _unless_stood_in_for(function: Function) -> Function:
     return call
 
 
+def _from_slot(
+    layer: Any,
+    input: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    bias_dtype: torch.dtype | None = None,
+    offloadable: bool = False,
+    *_: Any,
+    **__: Any,
+) -> tuple[Any, ...]:
+    """The rest of ComfyUI's arguments say how to add a LoRA, which has been done."""
+    (weight, bias), like = layer.sagepatch_slot.inputs, layer.weight if input is None else input
+    dtype = like.dtype if dtype is None else dtype
+    weights = [formulas.cast(weight, dtype), formulas.cast(bias, dtype if bias_dtype is None else bias_dtype)]
+    weights = [x if x is None or device is None else x.to(device) for x in weights]
+    return (*weights, None) if offloadable else tuple(weights)
+
+
 def _cast(function: Function) -> Function:
     otherwise = _unless_stood_in_for(function)
 
-    def cast_bias_weight(layer: Any, input: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+    def cast_bias_weight(layer: Any, *args: Any, **kwargs: Any) -> Any:
         # Only a weight and a bias: the slot of an 8-bit product holds scales too.
-        if SLOT not in layer.__dict__ or len(inputs := layer.sagepatch_slot.inputs) != 2:
-            return otherwise(layer, input, *args, **kwargs)
-        given = {**dict(zip(("dtype", "device", "bias_dtype", "offloadable"), args, strict=False)), **kwargs}
-        dtype = given.get("dtype") or (layer.weight if input is None else input).dtype
-        weights = formulas.cast(inputs[0], dtype), formulas.cast(inputs[1], given.get("bias_dtype") or dtype)
-        return (*weights, None) if given.get("offloadable") else weights
+        if SLOT not in layer.__dict__ or len(layer.sagepatch_slot.inputs) != 2:
+            return otherwise(layer, *args, **kwargs)
+        return _from_slot(layer, *args, **kwargs)
 
     return cast_bias_weight
 

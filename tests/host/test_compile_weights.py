@@ -126,6 +126,7 @@ def test_a_layer_of_an_unknown_format_is_opaque_beside_the_others(graphs):
     assert [sum(name in target for target in targets) for name in ("opaque_layer", "int8_linear")] == [1, 9]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch 2.7 has no fp8 product for a CPU")
 @pytest.mark.parametrize("input_scale", [None, 0.02])
 def test_scaled_fp8_on_a_card_that_multiplies_in_fp8(graphs, monkeypatch, input_scale):
     monkeypatch.setattr(comfy.model_management, "supports_fp8_compute", lambda *_: True)
