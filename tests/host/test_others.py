@@ -9,7 +9,7 @@ import pytest
 import torch
 from comfy.ldm.modules.attention import wrap_attn
 
-from support.host import SMALL, Fixture, compiled, patched, random_models
+from support.host import SMALL, Fixture, compiled, patched, random_models, with_override
 
 
 def verdict_of(fixture, model, **options):
@@ -43,9 +43,10 @@ def test_nor_is_a_library_that_comfyui_imports_from_outside_site_packages(small,
 
 
 def test_nor_is_what_the_compiler_has_left_in_comfyuis_files(graphs):
-    z_image = Fixture("z-image", torch.float8_e4m3fn)  # Its blocks break the graph.
+    z_image = Fixture("z-image", torch.float8_e4m3fn)
     z_image.model.set_model_compute_dtype(torch.float32)
-    z_image.sample(compiled(z_image.model), steps=1)
+    breaking = with_override(z_image.model, lambda attention, *args, **kwargs: attention(*args, **kwargs))
+    z_image.sample(compiled(breaking), steps=1)
     assert any(name.startswith("__compiled_fn") for name in vars(comfy.ldm.lumina.model))
     assert "moved" in verdict_of(z_image, z_image.model)
 

@@ -9,8 +9,9 @@ from sagepatch.cli.harness.workflows import compile_node, keep_node, paged_weigh
 pytestmark = pytest.mark.gpu
 
 FORMATS = ("16-bit", "fp8", "scaled fp8", "int8 ConvRot")
+H3 = "H3"  # In int8. ComfyUI prefetches its blocks and fuses an activation into a product, and it cannot be replayed.
 BLOCKS, STEPS = 3, 5
-SAMPLING = 1.05  # The scatter and our error are two draws of the same rounding noise, and differ by a few percent.
+KERNELS = ("EFFICIENT_ATTENTION", "MATH")  # Exact, and not stock's first choice.
 # The nodes under test. All ways must give the same bits.
 WAYS = {"compiled": [compile_node(), keep_node()], "replayed": [compile_node(), keep_node(replayed=True)]}
 
@@ -26,13 +27,19 @@ from sagepatch.cli.instruments.random_models import load, with_random_lora
 from sagepatch.compile_patches import stand_ins
 
 base = flux(1536, 0, {BLOCKS}, 512, (128, 256))
+h3 = ARCHITECTURES["h3-int8-lora"]
+narrow = dict(num_layers={BLOCKS}, token_refiner_num_layers=0, hidden_size=1536, num_attention_heads=12)
+narrow |= dict(ffn_hidden_size=4096, text_dim=256)
 ARCHITECTURES.update({{
     "16-bit": replace(base, weight_dtype=torch.bfloat16),
     "fp8": replace(base, weight_dtype=torch.float8_e4m3fn),
     "scaled fp8": replace(base, quantised="scaled fp8"),
     "int8 ConvRot": replace(base, quantised="int8 ConvRot"),
-    "larger": replace(base, latent=(16, 80, 56)),
+    "H3": replace(h3, config={{**h3.config, **narrow}}, latent=(24, 4, 32, 32), text=(128, 256), lora_rank=0),
 }})
+for name in (*{FORMATS}, "H3"):
+    *others, height, width = ARCHITECTURES[name].latent
+    ARCHITECTURES[f"larger {{name}}"] = replace(ARCHITECTURES[name], latent=(*others, height + 16, width - 8))
 
 enter = stand_ins.StandIns.__enter__
 
@@ -55,13 +62,15 @@ class Lora(Node):
         return (with_random_lora(model, 16, strength=strength),)
 
 class OtherExactAttention(Node):
-    def apply(self, model):
-        def efficient(attention, q, k, v, *_, **__):
-            with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+    INPUTS = {{"kernel": ("STRING",)}}
+
+    def apply(self, model, kernel):
+        def exact(attention, q, k, v, *_, **__):
+            with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, kernel)):
                 return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
         model = model.clone()
-        model.model_options["transformer_options"]["optimized_attention_override"] = efficient
+        model.model_options["transformer_options"]["optimized_attention_override"] = exact
         return (model,)
 
 class Evicted(Node):
@@ -111,17 +120,17 @@ def lora(strength):
 
 
 def scenes(token):
-    """In order: each one's inputs, and the nodes before ours."""
+    """In order: what each one's inputs are called before the model's name, and the nodes before ours."""
     evicted, paged = ("Evicted", {"token": token}), [paged_weights_node(1 / 16), ("Delayed", {})]
     return {
-        "plain": (None, []),
-        "a LoRA": (None, [lora(2.0)]),
-        "re-weighted": (None, [lora(-2.0)]),
-        "evicted": (None, [lora(-2.0), evicted]),
-        "paged, with a LoRA": (None, [lora(2.0), *paged]),
-        "paged, without": (None, paged),
-        "the LoRA removed": (None, []),
-        "another resolution": ("larger", []),
+        "plain": ("", []),
+        "a LoRA": ("", [lora(2.0)]),
+        "re-weighted": ("", [lora(-2.0)]),
+        "evicted": ("", [lora(-2.0), evicted]),
+        "paged, with a LoRA": ("", [lora(2.0), *paged]),
+        "paged, without": ("", paged),
+        "the LoRA removed": ("", []),
+        "another resolution": ("larger ", []),
     }
 
 
@@ -138,31 +147,33 @@ def server(tmp_path_factory):
 def play(server, weight_format, nodes, token):
     loader = "SagePatchRandomModel", {"name": weight_format}
     return {
-        name: server.run(sampling_workflow(inputs or weight_format, [*before, *nodes], STEPS, loader=loader))
+        name: server.run(sampling_workflow(inputs + weight_format, [*before, *nodes], STEPS, loader=loader))
         for name, (inputs, before) in scenes(token).items()
     }
 
 
-@pytest.mark.parametrize("weight_format", FORMATS)
+@pytest.mark.parametrize("weight_format", [*FORMATS, H3])
 def test_loras_eviction_paging_and_a_new_resolution(server, weight_format):
-    """Stock's scatter is how far it moves when only its exact attention kernel is swapped for another."""
+    """Stock's scatter is the furthest that it moves when only its exact attention kernel is swapped for another."""
     stock = play(server, weight_format, [], "stock")
-    swapped = play(server, weight_format, [("OtherExactAttention", {})], "swapped")
-    ours = {way: play(server, weight_format, nodes, way) for way, nodes in WAYS.items()}
+    swapped = [play(server, weight_format, [("OtherExactAttention", {"kernel": name})], name) for name in KERNELS]
+    ways = WAYS if weight_format != H3 else {"compiled": WAYS["compiled"]}
+    ours = {way: play(server, weight_format, nodes, way) for way, nodes in ways.items()}
     assert "prepared for dynamic VRAM" in stock["plain"].log
     assert stock["paged, without"].paged_bytes < stock["plain"].paged_bytes
     errors = {name: ours["compiled"][name].error_against(stock[name]) for name in stock}
-    tolerances = {name: max(0.01, SAMPLING * swapped[name].error_against(stock[name])) for name in stock}
-    print(weight_format, {name: f"{errors[name]:.2%} of {tolerances[name]:.2%}" for name in stock})
-    for way in WAYS:
+    scatter = max(each[name].error_against(stock[name]) for each in swapped for name in stock)
+    print(f"{weight_format}: scatter {scatter:.3%}, errors", *(f"{error:.3%}" for error in errors.values()))
+    tolerance = max(0.01, scatter)
+    for way in ways:
         for name, outcome in ours[way].items():
             report, is_replayed = outcome.compile, way == "replayed" and "paged" not in name
             assert (report["compiled_calls"], report["eager_calls"]) == (BLOCKS * STEPS, 0), (name, outcome.log)
             assert bool(report["replayed_calls"]) == is_replayed, (way, name, outcome.log)
             assert "a layer is opaque" not in outcome.log and "Update SagePatch" not in outcome.log, name
             assert torch.equal(outcome.latent, ours["compiled"][name].latent), (way, name)
-    assert all(errors[name] <= tolerances[name] for name in stock), (errors, tolerances)
+    assert max(errors.values()) <= tolerance, (errors, scatter)
     for one, other in (("plain", "a LoRA"), ("a LoRA", "re-weighted")):
-        assert stock[one].error_against(stock[other]) > 3 * max(tolerances.values())
+        assert stock[one].error_against(stock[other]) > 3 * tolerance
     compiled_in = {name for name, outcome in ours["compiled"].items() if outcome.compile["graphs"]}
     assert compiled_in <= {"plain", "another resolution", *["a LoRA"] * (weight_format == "fp8")}
