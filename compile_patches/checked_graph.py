@@ -1,7 +1,7 @@
 """Checks a new graph against its own traced operations, at its first call.
 
 Both are dry runs: attention keeps no state, and an opaque layer is replaced by a formula. So nobody's Python runs twice
-and no weight is paged. The copies wait in the CPU's memory, so the check needs no more video memory than the block.
+and no weight is paged. The copies wait in the CPU's memory, so the check needs about the video memory of the block.
 """
 
 import math

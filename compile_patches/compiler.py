@@ -22,13 +22,13 @@ from .blocks import blocks_to_compile, entries_of, family_of, is_linear
 from .cache import CompileCache
 from .checked_graph import CheckedGraph, Graph, zero_new_buffers
 from .graphs import BlockKind, CompileOptions
-from .reasons import NEW_SIZES, Circumstances, reason_for
+from .reasons import NEW_FORMAT, NEW_SIZES, Circumstances, reason_for
 from .stand_ins import Slot, StandIns, Weights
 
 # A block's, with what to call afterwards, if the host has changed any of them in place.
 Arguments = tuple[tuple[Any, ...], dict[str, Any], Callable[[], None] | None]
 MOST_COMPILES = 32  # Of one kind of block, for one model: each size takes one under static shapes.
-MOST_COMPILES_IN_A_RUN = 5  # Without those.
+MOST_COMPILES_IN_A_RUN = 5  # Without those, and those for another format of weights.
 MOST_VERSIONS = 4  # Of its methods, where a pack makes new ones from the same source.
 
 
@@ -61,7 +61,7 @@ class Host:
         """Must this layer's weights be fetched, patched or converted at each call?"""
         return False
 
-    def weights_for(self, slots: list[Slot]) -> Weights:
+    def weights_for(self, block: nn.Module, slots: list[Slot]) -> Weights:
         """What makes the weights of one block's managed layers inputs of its graph."""
         return Weights()
 
@@ -202,7 +202,8 @@ class KindInRun:
         self._is_compiling = False
         self._host.report.seconds += time.perf_counter() - started
         self._history.compiles += 1
-        self._compiles += not (self._kind.is_static and self._host.report.reasons[-1] in NEW_SIZES)
+        reason = self._host.report.reasons[-1]
+        self._compiles += not (reason == NEW_FORMAT or (self._kind.is_static and reason in NEW_SIZES))
         if self._compiles >= MOST_COMPILES_IN_A_RUN:
             self._give_up(failures.EVER_NEW_GRAPHS, lasting=True)
         elif self._history.compiles > MOST_COMPILES:
@@ -252,7 +253,8 @@ class CompiledModel:
         for number, ((cls, widths), blocks) in enumerate(self._blocks.items(), 1):
             code = graphs.unguarded_code(self._classes[cls, widths])
             sources = tuple(getattr(function, "__code__", type(function)) for function in code)
-            stand_ins = {block: StandIns(layers, self._host.weights_for) for block, layers in blocks}
+            weights_for = self._host.weights_for
+            stand_ins = {block: StandIns(layers, functools.partial(weights_for, block)) for block, layers in blocks}
             for entry in entries_of(cls) if self._model not in stand_ins else ["forward"]:
                 history = histories[cls, entry, widths, self._options, self._host.patches, sources]
                 if history.failure:

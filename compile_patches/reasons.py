@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 Shapes = tuple[torch.Size, ...]
+NEW_FORMAT = "its weights come in another format"
 NEW_SIZES = ("new batch size", "new resolution or prompt length", "the model also runs it at another size")
 
 
@@ -31,5 +32,5 @@ def reason_for(now: Circumstances, served: Collection[Circumstances], is_new_cod
     if is_new("block_inputs"):
         return NEW_SIZES[0 if is_new("batch") else 1 if is_new("model_inputs") else 2]
     if is_new("formats"):
-        return "its weights come in another format"
+        return NEW_FORMAT
     return "the workflow's patches changed" if is_new("patches") else "a patch or a value that it reads changed"

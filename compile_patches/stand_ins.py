@@ -27,7 +27,7 @@ class Slot:
         self.layer, self.place, self.layer_class = layer, place, type(layer)
         self.forward: Forward = layer.forward  # Its own.
         self.after_activation: Forward | None = None  # The host's function for it and an activation of its input.
-        self.is_changed = False  # A pack has replaced its `forward` or its class in mid-run.
+        self.stays_opaque = False  # A pack's code may change it while its block runs, or has done so in mid-run.
         self.formula: Formula | None = None
         self.inputs: tuple[Any, ...] = ()
 
@@ -86,7 +86,7 @@ class StandIns:
     def __enter__(self) -> None:
         for slot, (attributes, earlier, _) in zip(self.slots, self._swaps, strict=True):
             if attributes.get("forward") is not earlier or type(slot.layer) is not slot.layer_class:
-                slot.is_changed, slot.forward, slot.layer_class = True, slot.layer.forward, type(slot.layer)
+                slot.stays_opaque, slot.forward, slot.layer_class = True, slot.layer.forward, type(slot.layer)
                 self._swaps[slot.place] = _swap(slot)
         if self._weights:
             self._weights.fetch()

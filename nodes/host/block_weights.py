@@ -38,8 +38,9 @@ class ModelWeights:
         layers = [slot.layer for slot in slots if family_of(slot.layer) not in self._opaque_families]
         formats = {layer: self._format(layer) for layer in layers} if fetcher_is_comfyuis() else {}
         known = [(slot, known) for slot in slots if (known := formats.get(slot.layer))]
-        paged = sum(each.bytes_in_passing for slot, each in known if "_v" in vars(slot.layer))
-        return BlockWeights(known, self, is_too_large=paged > self._room)
+        paged = [each for slot, each in known if "_v" in vars(slot.layer)]
+        in_passing = sum(2 * each.stored_bytes + each.widened_bytes for each in paged)  # The pager has two buffers.
+        return BlockWeights(known, self, is_too_large=in_passing > self._room)
 
     def _format(self, layer: nn.Module) -> Format | None:
         return format_of(layer, self.device, self._lora_dtype if "_v" in vars(layer) else None)
@@ -47,7 +48,7 @@ class ModelWeights:
 
 class BlockWeights(Weights):
     def __init__(self, formats: list[tuple[Slot, Format]], model: ModelWeights, is_too_large: bool) -> None:
-        """The paged layers of a block that is too large stay opaque, unless the model prefetches them anyway."""
+        """The paged layers of a block that is too large stay opaque, unless they cost no room beyond a prefetch."""
         self._formats, self._is_too_large = formats, is_too_large
         self._device, self._pager = model.device, model.pager
         self._fetch: Any = None
@@ -57,11 +58,11 @@ class BlockWeights(Weights):
         device, paged = self._device, []
         for entry in self._formats:
             slot, state = entry[0], entry[0].layer.__dict__
-            if slot.is_changed or state.get("weight_function") or state.get("bias_function"):
+            if slot.stays_opaque or state.get("weight_function") or state.get("bias_function"):
                 continue
             weight, bias = state["_parameters"]["weight"], state["_parameters"].get("bias")
             if "_v" in state:
-                if not self._is_too_large or "_prefetch" in state:
+                if not self._is_too_large or ("_prefetch" in state and not entry[1].widened_bytes):
                     paged.append(entry)
             elif weight.device == device and (bias is None or bias.device == device):
                 slot.formula, slot.inputs = entry[1].unpack(weight, bias)
@@ -73,7 +74,7 @@ class BlockWeights(Weights):
         fetch = pager.Fetch([slot.layer for slot, _ in paged], self._device)
         try:
             fetch.open()
-            for slot, (unpack, request, _) in paged:
+            for slot, (unpack, request, _, _) in paged:
                 slot.formula, slot.inputs = unpack(*pager.fetched_weights(slot.layer, self._device, request))
         except BaseException:
             fetch.close(finished=False)

@@ -24,6 +24,7 @@ from ...runtime import torch_private
 from ...runtime.errors import OUT_OF_MEMORY
 from ...runtime.parts import Captured, Part
 from ...runtime.storage import cache_folder
+from .authors import is_trusted
 from .block_arguments import put_override_outside, with_closures_outside, with_one_segment
 from .chosen_attention import is_overridden
 from .editor import notices
@@ -174,7 +175,15 @@ class CompilePart(Part, Host):
             or (getattr(layer, "comfy_cast_weights", False) and (is_linear(layer) or isinstance(layer, NORMS)))
         )
 
-    def weights_for(self, slots: list[Slot]) -> Weights:
+    def weights_for(self, block: nn.Module, slots: list[Slot]) -> Weights:
+        """Other people's code around a layer may change its weights after the block's have been fetched."""
+        if self.patches:
+            suspects = self._with_others.intersection(block.modules())
+            around = [m for m in suspects if torch_private.hooks_of(m) or not is_trusted(m.forward)]
+            around += [block] if torch_private.global_hooks() else []
+            inside = {layer for module in around for layer in module.modules()}
+            for slot in slots:
+                slot.stays_opaque = slot.layer in inside
         if self._weights:
             with notices.optional(WEIGHTS):
                 return self._weights.for_block(slots)

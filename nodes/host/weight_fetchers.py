@@ -80,8 +80,9 @@ def _with_activation(function: Function) -> Function:
             return otherwise(layer, *args, **kwargs)
         (x, activation), slot = args, layer.sagepatch_slot
         if slot.formula is formulas.rotated_int8_linear:
-            return formulas.rotated_int8_linear(layer, x, *slot.inputs, activation)
-        if slot.formula is not None:
+            if (out := slot.formula(layer, x, *slot.inputs, activation)) is not None:
+                return out
+        elif slot.formula is not None:
             return layer(activations[activation](x))
         if slot.after_activation is None or not torch.compiler.is_dynamo_compiling():
             return otherwise(layer, x, activation)

@@ -34,7 +34,8 @@ Filling = tuple[Formula | None, tuple[Any, ...]]
 class Format(NamedTuple):
     unpack: Callable[[Any, Tensor | None], Filling]  # From the weight and bias on the card to what a slot holds.
     request: dict[str, Any]  # What `cast_bias_weight` is asked for.
-    bytes_in_passing: int  # In the pager's two buffers, and in the copy if it is widened before the graph.
+    stored_bytes: int
+    widened_bytes: int = 0  # Of the copy, if the weight is widened before the graph.
 
 
 def format_of(layer: Any, device: torch.device, lora_dtype: torch.dtype | None) -> Format | None:
@@ -46,22 +47,27 @@ def format_of(layer: Any, device: torch.device, lora_dtype: torch.dtype | None) 
     if type(weight) in (Tensor, nn.Parameter):
         if getattr(layer, "layout_type", None) is not None:
             return None
-        dtype = torch.float32 if lora_dtype and _stored_dtype(weight) == torch.float32 else lora_dtype
-        size = 2 * _stored_dtype(weight).itemsize + (dtype.itemsize if dtype and dtype != _stored_dtype(weight) else 0)
-        return Format(functools.partial(_stored, formula, dtype), {"dtype": dtype, "bias_dtype": dtype}, size * count)
+        stored, dtype = _stored_dtype(weight), lora_dtype
+        if stored == torch.float32 and dtype not in (None, stored):
+            # ComfyUI adds a LoRA in the input's dtype, which for such a layer could be either.
+            if any(getattr(layer, f"{name}_lowvram_function", None) for name in ("weight", "bias")):
+                return None
+            dtype = None
+        sizes = stored.itemsize * count, dtype.itemsize * count if dtype and dtype != stored else 0
+        return Format(functools.partial(_stored, formula, dtype), {"dtype": dtype, "bias_dtype": dtype}, *sizes)
     if type(weight) is not QuantizedTensor or _computed_by(layer) != MIXED_LINEAR or not _is_as_stored(weight):
         return None
     request = {"dtype": weight.dtype, "bias_dtype": lora_dtype, "compute_dtype": lora_dtype}
     in_16_bits = layer._full_precision_mm or getattr(layer, "comfy_force_cast_weights", False)
     if weight._layout_cls in FP8_LAYOUTS and in_16_bits:
-        return Format(functools.partial(_stored, formula, lora_dtype), request, (4 if lora_dtype else 2) * count)
+        return Format(functools.partial(_stored, formula, lora_dtype), request, count, 2 * count if lora_dtype else 0)
     request["want_requant"] = True
     if weight._layout_cls == INT8_LAYOUT and not in_16_bits:
-        return Format(functools.partial(_int8, lora_dtype), request, 2 * count)
+        return Format(functools.partial(_int8, lora_dtype), request, count)
     if weight._layout_cls in FP8_LAYOUTS and _has_fp8_product(weight):
         given = getattr(layer, "input_scale", None)
         scale = torch.ones((), device=device) if given is None else given.detach().to(device, torch.float32)
-        return Format(functools.partial(_fp8, lora_dtype, scale.reshape(()), given is None), request, 2 * count)
+        return Format(functools.partial(_fp8, lora_dtype, scale.reshape(()), given is None), request, count)
     return None
 
 
@@ -124,7 +130,7 @@ def _int8(dtype: torch.dtype | None, weight: Any, bias: Tensor | None) -> Fillin
         return None, ()
     settings = weight._params
     group = settings.convrot_groupsize if settings.convrot else 0
-    return formulas.rotated_int8_linear, (weight._qdata, _plain(bias, dtype), settings.scale, group)
+    return formulas.rotated_int8_linear, (weight._qdata, _plain(bias, dtype), settings.scale, group, weight.dtype)
 
 
 def _fp8(dtype: torch.dtype | None, input_scale: Tensor, is_one: bool, weight: Any, bias: Tensor | None) -> Filling:

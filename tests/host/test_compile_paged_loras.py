@@ -90,6 +90,34 @@ def test_a_layer_that_is_fetched_in_mid_block_overwrites_no_weight_of_the_block(
     assert sum("opaque_layer" in str(node.target) for node in graphs[0].graph.nodes) == 2
 
 
+@pytest.mark.parametrize("place", ["self_attn.o", "self_attn", ""])
+def test_a_hook_that_changes_a_weight_while_its_block_runs(load, graphs, monkeypatch, place):
+    wan = load()
+    pager, plain = Pager(monkeypatch, wan), wan.sample()
+    block, tripled = pager.blocks[0], [lambda weight: weight * 3]
+    change = torch.compiler.disable(lambda functions: setattr(block.self_attn.o, "weight_function", functions))
+    own = (module := block.get_submodule(place)).forward
+    if place == "self_attn.o":
+        module.register_forward_pre_hook(lambda *_: change(tripled))
+        module.register_forward_hook(lambda *_: change([]))
+    else:
+        module.forward = lambda *args, **kwargs: (change(tripled), own(*args, **kwargs), change([]))[1]
+    ours, stock = both(wan, pager)
+    assert ran_compiled(ours) and ours.error_against(stock) < TOLERANCE < plain.error_against(stock) / 30
+
+
+def test_a_lora_on_fp32_weights_in_a_16_bit_model_leaves_the_pages_as_stock_does(load, graphs, monkeypatch):
+    wan = load()
+    wan.model.set_model_compute_dtype(torch.bfloat16)
+    pager, pages = Pager(monkeypatch, wan), []
+    pager.set_lora(1)
+    for model in (compiled(wan.model), wan.model):
+        pager.evict()
+        wan.sample(model, steps=1, latent=(16, 1, 4, 4))
+        pages.append(pager.blocks[0].ffn[0]._v_weight.clone())
+    assert graphs and torch.equal(*pages)
+
+
 def test_a_block_that_is_large_for_the_card_is_fetched_layer_by_layer(load, graphs, monkeypatch):
     wan = load()
     pager = Pager(monkeypatch, wan, fits=lambda number: False)

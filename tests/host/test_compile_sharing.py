@@ -122,6 +122,19 @@ def test_an_activation_stays_fused_into_the_int8_quantiser(graphs, monkeypatch, 
     assert ran_compiled(sampled) and activations.count("swiglu") == 3 * fused > 0
 
 
+def test_but_not_for_an_input_of_another_dtype_which_stock_does_not_quantise(graphs, monkeypatch):
+    fixture, kitchen, activations = h3(monkeypatch, "int8 ConvRot"), comfy.quant_ops.ck.int8_linear, []
+    network = fixture.model.model.diffusion_model
+    for block in (*network.blocks, *network.token_refiner.blocks):
+        with torch.inference_mode():
+            block.mlp.fc2.weight = nn.Parameter(block.mlp.fc2.weight.to(torch.bfloat16), requires_grad=False)
+    spy = lambda *args, **kwargs: activations.append(kwargs.get("input_act")) or kitchen(*args, **kwargs)  # noqa: E731
+    monkeypatch.setattr(comfy.quant_ops.ck, "int8_linear", spy)
+    sampled = fixture.sample(compiled(fixture.model), steps=1)
+    fixture.assert_matches_stock(sampled, 0.005, steps=1)
+    assert ran_compiled(sampled) and activations and "swiglu" not in activations
+
+
 def test_each_reason_for_compiling_again_is_true(small, graphs):
     z_image = small("z-image")
     sample = functools.partial(z_image.sample, compiled(z_image.model), steps=1)

@@ -1,6 +1,7 @@
 """Dynamic VRAM without a GPU. ComfyUI's own code fetches, patches and rounds; pages, streams and buffers are ours."""
 
 import contextlib
+import functools
 from types import SimpleNamespace
 
 import comfy.memory_management
@@ -50,6 +51,7 @@ class Pager:
 
     def __init__(self, monkeypatch, fixture, fits=lambda number: True):
         comfy.model_management.load_models_gpu([fixture.model])
+        self._model = fixture.model
         self.blocks = find_blocks(fixture.model.model.diffusion_model)
         modules = [module for block in self.blocks for module in block.modules()]
         self.layers = [m for m in modules if hasattr(m, "comfy_cast_weights") and m.weight is not None]
@@ -97,18 +99,17 @@ class Pager:
     def prefetch_each_block(self):
         """As LTX-2 and MiniMax H3 have ComfyUI do, around each call of a block."""
 
-        def before(block, _):
+        def around(block, given, more):
             layers = [layer for layer in block.modules() if hasattr(layer, "_v")]
             comfy.ops.cast_modules_with_vbar(layers, None, CARD, None, True)
-
-        def after(block, *_):
-            for layer in block.modules():
-                if (fetch := vars(layer).pop("_prefetch", None)) and fetch["signature"] is not None:
+            out = more["original_block"](given)
+            for layer in layers:
+                if vars(layer).pop("_prefetch")["signature"] is not None:
                     layer._v[0].unpin()
+            return out
 
-        for block in self.blocks:
-            block.register_forward_pre_hook(before)
-            block.register_forward_hook(after)
+        for number, block in enumerate(self.blocks):
+            self._model.set_model_patch_replace(functools.partial(around, block), "dit", "double_block", number)
 
     def is_at_rest(self):
         return not any(layer._v[0].pins or hasattr(layer, "_prefetch") for layer in self.layers)

@@ -78,7 +78,19 @@ def fp8_linear(
 
 
 def rotated_int8_linear(
-    layer: Any, x: Tensor, weight: Tensor, bias: Weight, scale: Tensor, group: int, activation: str | None = None
-) -> Tensor:
-    """`group` is the width of ConvRot's rotation, or 0. The activation of the input rides along in the quantiser."""
+    layer: Any,
+    x: Tensor,
+    weight: Tensor,
+    bias: Weight,
+    scale: Tensor,
+    group: int,
+    dtype: torch.dtype,
+    activation: str | None = None,
+) -> Tensor | None:
+    """`group` is the width of ConvRot's rotation, or 0.
+
+    The activation of the input rides along in the quantiser. ComfyUI then multiplies in int8 only for `dtype`.
+    """
+    if activation is not None and x.dtype != dtype:
+        return None
     return int8_linear(x, weight, scale, cast(bias, x.dtype), group, activation)
