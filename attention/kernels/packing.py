@@ -36,6 +36,25 @@ def load_rows(
 
 
 @triton.jit
+def load_slots(
+    x, batch_stride, token_stride, head_stride, channel_stride, slice_index, heads, slots, length,
+    summaries, order, tokens, groups, HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """With an `order`, a slice's slots hold its tokens in that order, and from the next whole tile on its summaries."""
+    if order is None:
+        return load_rows(
+            x, batch_stride, token_stride, head_stride, channel_stride, slice_index, heads, slots, length, HEAD_DIM, DIM
+        )
+    else:
+        slice_index, group = slice_index.to(tl.int64), slots - tl.cdiv(tokens, KEYS) * KEYS
+        rows = tl.load(order + slice_index * tokens + slots, mask=slots < tokens, other=0).to(tl.int64)
+        x += slice_index // heads * batch_stride + slice_index % heads * head_stride
+        starts = tl.where(group < 0, x + rows * token_stride, summaries + (slice_index * groups + group) * DIM)
+        inside, channels = (slots < tokens) | ((group >= 0) & (group < groups)), tl.arange(0, DIM)[None, :]
+        return tl.load(starts[:, None] + channels, mask=inside[:, None] & (channels < HEAD_DIM), other=0.0)
+
+
+@triton.jit
 def load_rotation(rotation, DIM: tl.constexpr):
     width: tl.constexpr = DIM if DIM < WIDEST_ROTATION else WIDEST_ROTATION
     signs = tl.load(rotation + tl.arange(0, width)[:, None] * width + tl.arange(0, width)[None, :])
@@ -84,15 +103,17 @@ def load_bias(pointers, inside):
 
 
 @triton.jit(
-    do_not_specialize=["mask_batch", "mask_head", "heads", "length"],
+    do_not_specialize=["mask_batch", "mask_head", "heads", "length", "tokens", "groups"],
     do_not_specialize_on_alignment=["mask"],
 )
 def pack_keys_and_values(
     k, k_batch, k_token, k_head, k_channel, v, v_batch, v_token, v_head, v_channel,
-    mask, mask_batch, mask_head, mask_key, packed_k, packed_v, metadata, centres, rotation, heads, length,
-    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr, LARGEST_VALUE: tl.constexpr,
+    mask, mask_batch, mask_head, mask_key, packed_k, packed_v, metadata, centres, rotation, channel_scales,
+    heads, length, order, k_summaries, v_summaries, tokens, groups,
+    HEAD_DIM: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, FP8: tl.constexpr,
+    TRANSPOSED: tl.constexpr, LARGEST_VALUE: tl.constexpr,
 ):  # fmt: skip
-    """One pass. Even jobs pack a tile of K: centred, rotated, INT8. Odd ones a tile of V: FP8 or fp16."""
+    """One pass. Even jobs pack a tile of K: centred, rotated, INT8. Odd ones a tile of V: INT8, FP8 or fp16."""
     job = tl.program_id(0)
     tile = job // 2
     slice_index, start = tile // tl.cdiv(length, KEYS), tile % tl.cdiv(length, KEYS) * KEYS
@@ -100,10 +121,13 @@ def pack_keys_and_values(
     tile_info, place = metadata + tile.to(tl.int64) * (KEY_BIASES + KEYS), tile.to(tl.int64) * (KEYS * DIM)
     if mask is not None:
         mask += (slice_index // heads).to(tl.int64) * mask_batch + (slice_index % heads).to(tl.int64) * mask_head
+    sampled = (tl.arange(0, CENTRE_ROWS).to(tl.int64) * length // CENTRE_ROWS).to(tl.int32)
     if job % 2 == 0:
         # Softmax ignores any shift of K, so the mean of a sample will do, and saves a pass over K.
-        sampled = (tl.arange(0, CENTRE_ROWS).to(tl.int64) * length // CENTRE_ROWS).to(tl.int32)
-        sample = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, sampled, length, HEAD_DIM, DIM)
+        sample = load_slots(
+            k, k_batch, k_token, k_head, k_channel, slice_index, heads, sampled, length,
+            k_summaries, order, tokens, groups, HEAD_DIM, DIM, KEYS,
+        )  # fmt: skip
         weights = tl.full([CENTRE_ROWS], 1.0 / CENTRE_ROWS, tl.float32)
         if mask is not None:  # Padding can hold anything, so it sets neither the centre nor a scale.
             seen = (load_bias(mask + sampled.to(tl.int64) * mask_key, sampled < length) > HIDING_BIAS).to(tl.float32)
@@ -116,7 +140,10 @@ def pack_keys_and_values(
         signs = load_rotation(rotation, DIM)
         rotated_centre = tl.sum(rotate(sample, signs) * weights[:, None], 0)
         rows = tl.minimum(start + slots, length - 1)  # Copies of the last key leave the scale as it is.
-        keys = load_rows(k, k_batch, k_token, k_head, k_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
+        keys = load_slots(
+            k, k_batch, k_token, k_head, k_channel, slice_index, heads, rows, length,
+            k_summaries, order, tokens, groups, HEAD_DIM, DIM, KEYS,
+        )  # fmt: skip
         if mask is not None:
             shown = (load_bias(mask + rows.to(tl.int64) * mask_key, rows < length) > HIDING_BIAS).to(tl.float32)
             keys = keys.to(tl.float32) * shown[:, None]
@@ -141,17 +168,43 @@ def pack_keys_and_values(
             is_biased = tl.where((start == 0) & (length <= FEW_KEYS), 1.0, is_biased)
         tl.store(tile_info + IS_BIASED, is_biased)
 
-        if FP8:  # Keys in the order in which the attention kernels leave the probabilities.
+        if FP8 or channel_scales is not None:  # Keys in the order in which the kernels leave 8-bit probabilities.
             rows = start + ((slots & ~14) | ((slots & 2) << 2) | ((slots & 12) >> 1))
-        values = load_rows(v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length, HEAD_DIM, DIM)
-        largest = largest_magnitude(values.to(tl.float32), None)
+        values = load_slots(
+            v, v_batch, v_token, v_head, v_channel, slice_index, heads, rows, length,
+            v_summaries, order, tokens, groups, HEAD_DIM, DIM, KEYS,
+        )  # fmt: skip
+        values = values.to(tl.float32)
+        if mask is not None:  # Hidden values would set the scale of those that are seen.
+            own_bias = load_bias(mask + rows.to(tl.int64) * mask_key, rows < length)
+            counts = (own_bias > -float("inf")) & (own_bias >= tl.max(bias) + HIDING_BIAS / 2)
+            values *= counts.to(tl.float32)[:, None]
+        if channel_scales is not None:  # A channel far above the average would use up INT8's range.
+            some = load_slots(
+                v, v_batch, v_token, v_head, v_channel, slice_index, heads, sampled, length,
+                v_summaries, order, tokens, groups, HEAD_DIM, DIM, KEYS,
+            )  # fmt: skip
+            shares = tl.full([CENTRE_ROWS], 1.0 / CENTRE_ROWS, tl.float32)
+            if mask is not None:
+                shares *= load_bias(mask + sampled.to(tl.int64) * mask_key, sampled < length) > HIDING_BIAS
+            sizes = tl.sum(tl.abs(some.to(tl.float32)) * shares[:, None], 0)
+            sizes = tl.maximum(sizes / (tl.sum(sizes * (1.0 / HEAD_DIM)) + SCALE_FLOOR), 1.0)
+            tl.store(channel_scales + slice_index.to(tl.int64) * DIM + channels, sizes, mask=channels * 0 + start == 0)
+            values *= (1.0 / sizes)[None, :]
+        largest = largest_magnitude(values, None)
         v_scale = largest / LARGEST_VALUE + SCALE_FLOOR
         tl.store(tile_info + V_SCALE, tl.where(largest == 0, 0.0, v_scale))
-        scaled = values.to(tl.float32) * (1.0 / v_scale)
-        if FP8:  # An FP8 product needs the summed axis dense.
-            tl.store(packed_v + place + channels[None, :] * KEYS + slots[:, None], to_fp8(scaled))
+        scaled = values * (1.0 / v_scale)
+        if channel_scales is not None:
+            narrow = to_int8(scaled + 128.0).to(tl.uint8, bitcast=True)
+        elif FP8:
+            narrow = to_fp8(scaled)
         else:
-            tl.store(packed_v + place + slots[:, None] * DIM + channels[None, :], scaled.to(tl.float16))
+            narrow = scaled.to(tl.float16)
+        if TRANSPOSED:  # An 8-bit product needs the summed axis dense.
+            tl.store(packed_v + place + channels[None, :] * KEYS + slots[:, None], narrow)
+        else:
+            tl.store(packed_v + place + slots[:, None] * DIM + channels[None, :], narrow)
 
 
 @triton.jit(do_not_specialize=["heads", "group", "length"])

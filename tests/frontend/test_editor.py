@@ -149,6 +149,11 @@ def test_reports_from_a_gpu_lead_with_the_verdict(editor):
     replay(editor, (attention, "attention", "no gain"), (attention, "attention", "gain"))
     expect(lead["attention"]).to_have_text([f"Sampler 2: {said}", f"Sampler 1: {no_gain}"])
 
+    replay(editor, (attention, "attention", "sparse"))
+    expect(lead["attention"]).to_contain_text(
+        ["Sparse attention skipped 10% in 100 calls, at worst 13% off.", "Compare"]
+    )
+
     replay(editor, (attention, "attention", "redone"))
     expect(lead["attention"].last).to_contain_text(re.compile(r"triton_fp8 .+ in block \d.+ Redone with"))
     expect(editor.toasts()).to_contain_text("redid a layer")
