@@ -11,6 +11,7 @@ from torch import nn
 from ..runtime import torch_private
 from ..runtime.current import current
 from ..runtime.forwards import Forward
+from .reasons import Circumstances
 
 
 class CompileOptions(NamedTuple):
@@ -20,7 +21,13 @@ class CompileOptions(NamedTuple):
     fullgraph: bool = False
 
 
+def _announce() -> None:
+    current.block_call.begin_compiling()
+
+
 def _entry(begun: list[bool], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        _announce()
     begun.append(True)  # Dynamo does this only once it has compiled the frame, so it tells whether anything has run.
     return forward(*args, **kwargs)
 
@@ -33,10 +40,11 @@ class BlockKind:
     """
 
     def __init__(self, name: str, key: tuple[object, ...], options: CompileOptions, code: list[Any]) -> None:
-        self.name, self.key = name, key
+        self.name, self.key, self.is_static = name, key, options.shapes == "static"
+        torch.compiler.assume_constant_result(_announce)  # So it runs as tracing begins, and only then.
         self._code = code  # Kept alive, since the key holds their ids.
         unique_name = f"{name}_{hashlib.sha256(repr(key[:3]).encode()).hexdigest()[:8]}"
-        self.shapes_seen: set[tuple[torch.Size, ...]] = set()
+        self.served: set[Circumstances] = set()
         self.compiled = torch.compile(
             types.FunctionType(_entry.__code__.replace(co_name=unique_name), globals()),
             backend=lambda graph, inputs: current.block_call.compile_graph(graph, inputs),
@@ -62,8 +70,8 @@ def unguarded_code(classes: Iterable[type]) -> list[Any]:
     return methods + torch_private.global_hooks()
 
 
-def kind_of(block: type, widths: object, code: list[Any], options: CompileOptions) -> BlockKind:
-    key = (block, widths, options, *map(id, code))
+def kind_of(block: type, form: object, code: list[Any], options: CompileOptions) -> BlockKind:
+    key = (block, form, options, *map(id, code))
     if key not in _kinds:
         _kinds[key] = BlockKind(block.__name__, key, options, code)
     return _kinds[key]

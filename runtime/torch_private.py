@@ -7,11 +7,14 @@ import torch
 
 NAMES = {
     "lookup_backend": "torch._dynamo:lookup_backend",
+    "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
     "DynamoError": "torch._dynamo.exc:TorchDynamoException",
     "Unsupported": "torch._dynamo.exc:Unsupported",
     "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
     "SkipFrame": "torch._dynamo.exc:SkipFrame",
     "cache_entries": "torch._dynamo.eval_frame:_debug_get_cache_entry_list",
+    "inductor_config": "torch._inductor.config",
+    "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "default_cache_dir": "torch._inductor.runtime.cache_dir_utils:default_cache_dir",
     "clear_caches": f"torch._inductor.utils:clear_{'inductor_' if torch.__version__ < '2.8' else ''}caches",
     "InductorKernel": "torch._inductor.runtime.triton_heuristics:CachingAutotuner",

@@ -42,8 +42,8 @@ class HostCall(ModelCall):
             if self.device.type == "cuda":  # A failed allocation leaves an error behind for the next kernel.
                 comfy.model_management.discard_cuda_async_error()
             comfy.model_management.soft_empty_cache()  # It also waits for the copies that are under way.
-            if pager := optional_module("dynamic_vram", "the short way through paged weights"):
-                pager.forget_unfinished_fetches(self.model.diffusion_model)
+            if pager := optional_module("dynamic_vram", "fetching paged weights for a graph"):
+                pager.forget_unfinished_fetches(self.model.diffusion_model, self.device)
 
     def latent_size(self) -> int:
         size = sum(x.numel() for x in tensors_in([self.args, list(self.kwargs.values())]) if x.ndim > 3)

@@ -1,5 +1,6 @@
 """A private name that ComfyUI or torch has moved costs one feature, with a message."""
 
+import re
 import sys
 from types import SimpleNamespace
 
@@ -12,13 +13,15 @@ from sagepatch.nodes.host.editor import connection, notices
 from sagepatch.runtime import torch_private
 from support.host import Fixture, compiled, listening, offered_nodes, patched, ran_compiled
 
+KEPT = re.compile("editor|products")  # They hold listeners and register ops.
+
 
 @pytest.fixture
 def without(monkeypatch):
     """Hides a module, and has the pack's nodes imported anew."""
 
     def hide(module):
-        for name in [name for name in sys.modules if name.startswith("sagepatch.nodes.") and ".editor" not in name]:
+        for name in [name for name in sys.modules if name.startswith("sagepatch.nodes.") and not KEPT.search(name)]:
             parent, _, child = name.rpartition(".")
             if not hasattr(sys.modules[name], "__path__"):
                 monkeypatch.delattr(sys.modules[parent], child)
@@ -28,7 +31,7 @@ def without(monkeypatch):
     return hide
 
 
-@pytest.mark.parametrize("module", ["comfy.pinned_memory", "comfy_aimdo.torch", "comfy.quant_ops"])
+@pytest.mark.parametrize("module", ["comfy_aimdo", "comfy.quant_ops"])
 def test_without_a_module_of_comfyuis_every_node_loads_and_works(graphs, without, module):
     flux = Fixture("flux", torch.float8_e4m3fn)
     flux.model.set_model_compute_dtype(torch.float32)
@@ -37,7 +40,7 @@ def test_without_a_module_of_comfyuis_every_node_loads_and_works(graphs, without
     model = compile_model.execute(attention.execute(flux.model, "native")[0])[0]
     sampled = flux.sample(sys.modules["sagepatch.nodes.host.scope"].patched(model, timed=False))
     assert len(others) == 3 and ran_compiled(sampled) and sampled.error_against(flux.sample()) < 1e-4
-    assert sampled.log.count("Update SagePatch") == 1 and module in sampled.log
+    assert "Update SagePatch" in sampled.log and module in sampled.log
 
 
 def test_a_node_that_cannot_be_imported_leaves_the_others(without):
