@@ -88,7 +88,10 @@ def audit_merge(partial, log_sums, exact, signals, parts, DIM: tl.constexpr):
 
 
 @triton.jit
-def errors_of(out, out_batch, out_token, out_head, rows, exact, heads, length, HEAD_DIM: tl.constexpr, DIM: tl.constexpr):
+def errors_of(
+    out, out_batch, out_token, out_head, rows, exact, heads, length,
+    HEAD_DIM: tl.constexpr, DIM: tl.constexpr,
+):  # fmt: skip
     """Of this program's head in the audited rows, and of the worst of them, each over the head's own size."""
     slice_index, chosen = tl.program_id(0).to(tl.int64), tl.load(rows + tl.arange(0, ROWS))
     result = load_rows(out, out_batch, out_token, out_head, 1, slice_index, heads, chosen, length, HEAD_DIM, DIM)
@@ -140,7 +143,8 @@ def audit_heads(
             tl.store(lists + block * width + first + slots, first + slots, mask=first + slots < tiles)
 
     state += slice_index // heads * state_batch + slice_index % heads * WORDS
-    level = tl.load(state + LEVEL) + tl.minimum(-tl.math.log2(error / aim + 1e-6), tl.where(failed != 0, -1.0, LARGEST_RISE))
+    change = tl.minimum(-tl.math.log2(error / aim + 1e-6), tl.where(failed != 0, -1.0, LARGEST_RISE))
+    level = tl.load(state + LEVEL) + change
     tl.debug_barrier()
     tl.store(state + LEVEL, tl.minimum(tl.maximum(level, LOWEST_LEVEL), 0.0))
     tl.store(state + SHARE, tl.sum(computed.to(tl.float32)) / blocks / tiles)

@@ -72,6 +72,12 @@ def test_summaries_stand_for_the_tiles_that_are_left_out(form):
     assert words[..., SHARE] < 0.6 and error(out, q / 8, k, v) < AIM
 
 
+def test_the_mma_kernels_own_source_takes_lists_and_summaries(mma_anywhere):
+    q, k, v = like_a_picture(SHORT)
+    out, words = direct("mma", q / 8, k, v, forced_share=0.1)
+    assert words[..., SHARE] < 0.7 and error(out, q / 8, k, v) < AIM
+
+
 def test_a_diffuse_head_keeps_every_tile_and_equals_the_dense_kernel(form):
     q, k, v = qkv(TOKENS, TOKENS, heads=1)
     out, words = direct(form, q, k, v)
