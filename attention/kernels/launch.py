@@ -45,7 +45,7 @@ def tiles_for(call: Call, capability: tuple[int, int], fp8: bool) -> tuple[Tiles
         specialised = specialised_tiles(capability, call.head_dim) if HAS_GLUON and not call.wants_lse else ()
         return *specialised, *portable
     if call.head_dim in MMA_HEAD_DIMS and nvrtc.version() >= (NVRTC_WITH_FP8 if fp8 else OLDEST_NVRTC):
-        return mma_tiles(), portable[0]
+        return mma_tiles(), *portable
     return portable
 
 

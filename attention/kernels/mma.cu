@@ -32,7 +32,8 @@ struct Arguments {
 constexpr int WARPS = 4, STRIPS = 2, THREADS = 32 * WARPS, ROWS = 16 * STRIPS * WARPS, KEYS = 64;
 constexpr int V_ROW_BYTES = KEYS * (FORM == FP16 ? 2 : 1), K_BYTES = KEYS * DIM, V_BYTES = DIM * V_ROW_BYTES;
 constexpr int QK_STEPS = DIM / 32, PV_STEPS = V_ROW_BYTES / 32;
-constexpr int KEY_BIASES = 4;  // Where they start in a tile's metadata, as in packing.py.
+// Places in a tile's metadata, as in packing.py.
+constexpr int KEY_BIASES = 4, KEY_LEVELS = KEY_BIASES + KEYS, METADATA = KEY_LEVELS + (FORM == INT8 ? KEYS : 0);
 // Places in shared memory, after K's tile. The registers have no room for Q.
 constexpr int AT_V = K_BYTES, AT_INFO = AT_V + V_BYTES, AT_Q = AT_INFO + 128;
 
@@ -107,7 +108,7 @@ template <int BYTES, int ROW_BYTES, bool IS_V> INLINE void copy_tile(u32 to, con
 
 INLINE void copy_keys(const Arguments& a, u32 tile) {
     copy_tile<K_BYTES, DIM, false>(0, a.k + (i64)tile * K_BYTES);
-    const float* info = a.metadata + (i64)tile * (KEY_BIASES + KEYS);
+    const float* info = a.metadata + (i64)tile * METADATA;
     if (threadIdx.x == 0) copy_16_bytes(__cvta_generic_to_shared(shared) + AT_INFO, info);
 }
 
@@ -280,6 +281,23 @@ INLINE void move_references(Sums& sums, const Line (&lines)[STRIPS][2], float v_
     }
 }
 
+// For an INT8 tile with biases, after `add_biases`. It sums the row's probabilities unrounded, and then multiplies each
+// by what packing has divided its value by. So the 8 bits go to the keys that add most to the result.
+INLINE void add_levels(Scores& scores, int r, const float2* levels, Line& line, float reference, float& probability) {
+    float x[KEYS / 4], sum = 0, top = LOWEST_MAX;
+    UNROLLED (int i = 0; i < KEYS / 4; i++) {
+        const float2 level = levels[i / 2 * 4];
+        x[i] = __uint_as_float(scores[i / 2][2 * r + i % 2]);
+        sum += power_of_two(x[i]);
+        x[i] += i % 2 ? level.y : level.x;
+        top = fmaxf(top, x[i]);
+    }
+    probability += sum * power_of_two(line.top - reference + (HEADROOM + SUM_SHIFT));
+    top = quad_max(top);
+    UNROLLED (int i = 0; i < KEYS / 4; i++) scores[i / 2][2 * r + i % 2] = __float_as_uint(x[i]);
+    line.top += top, line.offset -= top;
+}
+
 INLINE void to_operand(const Scores& scores, const Line (&lines)[2], u32 (&operand)[PV_STEPS][4]) {
     constexpr int IN_A_WORD = FORM == FP16 ? 2 : 4;
     UNROLLED (int word = 0; word < 2 * PV_STEPS; word++) UNROLLED (int r = 0; r < 2; r++) {
@@ -309,7 +327,9 @@ INLINE float sum_of_row(const u32 (&operand)[PV_STEPS][4], int r) {
 }
 
 // Adds the tile's second product to the sums. Each is summed apart, since each has its own scales.
-INLINE void add_tile(const Scores (&scores)[STRIPS], const Line (&lines)[STRIPS][2], float v_scale, Sums& sums) {
+INLINE void add_tile(
+    const Scores (&scores)[STRIPS], const Line (&lines)[STRIPS][2], float v_scale, bool is_levelled, Sums& sums
+) {
     u32 p[STRIPS][PV_STEPS][4];
     float weights[STRIPS][2];
     UNROLLED (int strip = 0; strip < STRIPS; strip++) to_operand(scores[strip], lines[strip], p[strip]);
@@ -317,7 +337,7 @@ INLINE void add_tile(const Scores (&scores)[STRIPS], const Line (&lines)[STRIPS]
         const float lead = lines[strip][r].top - sums.reference[strip][r];
         const float weight = power_of_two(FORM == INT8 ? lead + WEIGHT_SHIFT : lead), sum = sum_of_row(p[strip], r);
         weights[strip][r] = weight * (v_scale * sums.v_inverse);
-        sums.probability[strip][r] += sum * weight;
+        if (!is_levelled) sums.probability[strip][r] += sum * weight;
         if (FORM == INT8) sums.zero_point[strip][r] += sum * weights[strip][r];
     }
     UNROLLED (int block = 0; block < DIM / 8; block++) {
@@ -400,10 +420,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend_mma(const Argume
 
         const TileInfo info = *(const TileInfo*)(shared + AT_INFO);
         const bool is_summary = LISTED && a.summary_biases && tile >= a.first_summary;
+        const bool is_biased = is_summary || info.is_biased != 0, is_levelled = FORM == INT8 && is_biased;
         Line lines[STRIPS][2];
-        if (__builtin_expect(is_summary || info.is_biased != 0, 0)) {
+        if (__builtin_expect(is_biased, 0)) {
             const i64 summary = (i64)place.block * (a.key_tiles - a.first_summary) + tile - a.first_summary;
-            const float* own = a.metadata + (i64)(first_tile + tile) * (KEY_BIASES + KEYS) + KEY_BIASES;
+            const float* own = a.metadata + (i64)(first_tile + tile) * METADATA + KEY_BIASES;
             const float2* biases = (const float2*)(is_summary ? a.summary_biases + summary * KEYS : own) + lane() % 4;
             FOR_EACH_ROW lines[strip][r] = add_biases(scores[strip], r, q_scales[strip][r] * info.k_scale, biases);
         } else {
@@ -412,10 +433,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend_mma(const Argume
         bool outgrown = info.v_scale * sums.v_inverse > VALUE_SLACK;
         FOR_EACH_ROW outgrown |= lines[strip][r].top - sums.reference[strip][r] > SCORE_SLACK;
         if (__builtin_expect(__any_sync(WHOLE_WARP, outgrown), 0)) move_references(sums, lines, info.v_scale);
+        if (__builtin_expect(is_levelled, 0)) {
+            const float* own = a.metadata + (i64)(first_tile + tile) * METADATA + KEY_LEVELS;
+            FOR_EACH_ROW add_levels(
+                scores[strip], r, (const float2*)own + lane() % 4, lines[strip][r], sums.reference[strip][r],
+                sums.probability[strip][r]
+            );
+        }
 
         await_copies();
         copy_keys(a, first_tile + next);  // The last tile is fetched twice, which is 2% faster than a branch.
-        add_tile(scores, lines, info.v_scale, sums);
+        add_tile(scores, lines, info.v_scale, is_levelled, sums);
         tile = LISTED ? next : index + 1;
     } while (++index < count);
     await_copies();

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from ..call import Call
 from .packed import largest_value, rotation_matrix
-from .packing import CENTRE_ROWS, FEW_KEYS, SCALE_FLOOR
+from .packing import CENTRE_ROWS, FEW_KEYS, SCALE_FLOOR, SMALLEST_RELATIVE, UNEVEN
 from .tiles import Tiles, padded_head_dim
 
 
@@ -28,6 +28,20 @@ def quantised_reference(call: Call, fp8: bool, tiles: Tiles) -> Tensor:
     scores = ((q / q_scale).round() * q_scale)[:, :, None] @ ((k / k_scale).round() * k_scale).mT
     scores[:, :, -1, :, tiles.keys - padding :] = -torch.inf  # (batch, heads, tiles, queries, keys of the tile)
 
+    channel_scales = torch.ones_like(v[:, :, :1])
+    if tiles.integer_values:
+        sizes = v[:, :, sampled].abs().mean(2, keepdim=True)
+        channel_scales = (sizes / (sizes.sum(-1, keepdim=True) / call.head_dim + SCALE_FLOOR.value)).clamp(1)
+    v = pad(v / channel_scales, (0, 0, 0, padding)).unflatten(2, (-1, tiles.keys))
+
+    highest = scores.amax((2, 4), keepdim=True)
+    if tiles.integer_values:
+        relative = _scale(v, -1, 1) / _scale(v, (-2, -1), 1)
+        relative[:, :, -1, tiles.keys - padding :] = 1
+        is_levelled = relative.amin(-2, keepdim=True) < UNEVEN.value
+        relative = torch.where(is_levelled, relative.clamp(SMALLEST_RELATIVE.value), 1)
+        is_levelled[:, :, -1] |= padding > 0
+        unrounded, v, scores = (scores - highest).exp2() * 255, v / relative, scores + relative.log2().mT
     top = scores.amax(-1, keepdim=True)
     if tiles.integer_values:
         p = ((scores - top).exp2() * 255).round()
@@ -37,17 +51,13 @@ def quantised_reference(call: Call, fp8: bool, tiles: Tiles) -> Tensor:
             p[:, :, tile] = ((scores - top)[:, :, tile].exp2() * 448).to(torch.float8_e4m3fn)
     else:
         p = ((scores - top).exp2() * 256).half().double()
-    p = p * (top - top.amax(2, keepdim=True)).exp2()
+    p = p * (top - highest).exp2()
+    row_sums = (torch.where(is_levelled, unrounded, p) if tiles.integer_values else p).sum((2, 4))
 
-    channel_scales = torch.ones_like(v[:, :, :1])
-    if tiles.integer_values:
-        sizes = v[:, :, sampled].abs().mean(2, keepdim=True)
-        channel_scales = (sizes / (sizes.sum(-1, keepdim=True) / call.head_dim + SCALE_FLOOR.value)).clamp(1)
-    v = pad(v / channel_scales, (0, 0, 0, padding)).unflatten(2, (-1, tiles.keys))
     v_scale = _scale(v, (-2, -1), largest_value(fp8, tiles))
     v = v / v_scale
     v = v.round() if tiles.integer_values else v.to(torch.float8_e4m3fn if fp8 else torch.float16).double()
-    out = (p @ (v * v_scale)).sum(2) / p.sum((2, 4))[..., None] * channel_scales
+    out = (p @ (v * v_scale)).sum(2) / row_sums[..., None] * channel_scales
     return out.transpose(1, 2)[..., : call.head_dim].to(call.q.dtype)
 
 

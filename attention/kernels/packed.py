@@ -84,7 +84,7 @@ def pack_keys_and_values(call: Call, fp8: bool, shape: Tiles, regrouped: Regroup
     packed = Packed(
         k.new_empty((tiles * keys, dim), dtype=torch.int8),
         k.new_empty(v_shape, dtype=v_dtype),
-        k.new_empty((tiles, packing.KEY_BIASES.value + keys), dtype=torch.float32),
+        k.new_empty((tiles, packing.KEY_BIASES.value + keys * (1 + shape.integer_values)), dtype=torch.float32),
         k.new_empty((slices, dim), dtype=torch.float32) if call.wants_lse else None,
         rotation_matrix(min(dim, packing.WIDEST_ROTATION.value), rotation_dtype, call.device),
         k.new_empty((slices, dim), dtype=torch.float32) if shape.integer_values else None,

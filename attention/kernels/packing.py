@@ -10,9 +10,12 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 # A key tile's metadata: its two scales (V's is 0 for zeros), whether any key has a bias, and each key's bias.
+# With INT8 values each key's level follows: the logarithm of what its value was divided by.
 K_SCALE, V_SCALE, IS_BIASED, KEY_BIASES = (tl.constexpr(place) for place in (0, 1, 2, 4))
 CENTRE_ROWS = tl.constexpr(64)  # The fewest that Hopper's matrix unit takes.
 FEW_KEYS = tl.constexpr(1024)  # Prompts are no longer. Among more keys, one exact tile would hardly lower the error.
+UNEVEN = tl.constexpr(0.25)  # A tile is, if one key's value is below this share of the largest key's.
+SMALLEST_RELATIVE = tl.constexpr(2.0**-40)
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A dtype's most negative value would overflow in base 2. SDPA treats it as finite, and so do we.
 LOWEST_BIAS = tl.constexpr(-1e29)
@@ -118,7 +121,8 @@ def pack_keys_and_values(
     tile = job // 2
     slice_index, start = tile // tl.cdiv(length, KEYS), tile % tl.cdiv(length, KEYS) * KEYS
     slots, channels = tl.arange(0, KEYS), tl.arange(0, DIM)
-    tile_info, place = metadata + tile.to(tl.int64) * (KEY_BIASES + KEYS), tile.to(tl.int64) * (KEYS * DIM)
+    tile_info = metadata + tile.to(tl.int64) * (KEY_BIASES + (KEYS if channel_scales is None else 2 * KEYS))
+    place = tile.to(tl.int64) * (KEYS * DIM)
     if mask is not None:
         mask += (slice_index // heads).to(tl.int64) * mask_batch + (slice_index % heads).to(tl.int64) * mask_head
     sampled = (tl.arange(0, CENTRE_ROWS).to(tl.int64) * length // CENTRE_ROWS).to(tl.int32)
@@ -166,7 +170,6 @@ def pack_keys_and_values(
         is_biased = tl.max((bias != 0).to(tl.float32))
         if FP8:  # A biased tile takes true exponentials. Among few keys one such tile is a large share of the sum.
             is_biased = tl.where((start == 0) & (length <= FEW_KEYS), 1.0, is_biased)
-        tl.store(tile_info + IS_BIASED, is_biased)
 
         if FP8 or channel_scales is not None:  # Keys in the order in which the kernels leave 8-bit probabilities.
             rows = start + ((slots & ~14) | ((slots & 2) << 2) | ((slots & 12) >> 1))
@@ -191,6 +194,16 @@ def pack_keys_and_values(
             sizes = tl.maximum(sizes / (tl.sum(sizes * (1.0 / HEAD_DIM)) + SCALE_FLOOR), 1.0)
             tl.store(channel_scales + slice_index.to(tl.int64) * DIM + channels, sizes, mask=channels * 0 + start == 0)
             values *= (1.0 / sizes)[None, :]
+            # 8 bits cannot hold the others beside a sink with a small value, or beside one huge value. So in an uneven
+            # tile each key's size moves from its value to its probability.
+            key_sizes = largest_magnitude(values, 1)
+            relative = key_sizes / (tl.max(key_sizes) + SCALE_FLOOR)
+            is_uneven = tl.min(tl.where(rows < length, relative, 1.0)) < UNEVEN
+            relative = tl.where(is_uneven, tl.maximum(relative, SMALLEST_RELATIVE), 1.0)
+            tl.store(tile_info + KEY_BIASES + KEYS + (rows - start), tl.math.log2(relative))
+            values *= (1.0 / relative)[:, None]
+            is_biased = tl.where(is_uneven, 1.0, is_biased)
+        tl.store(tile_info + IS_BIASED, is_biased)
         largest = largest_magnitude(values, None)
         v_scale = largest / LARGEST_VALUE + SCALE_FLOOR
         tl.store(tile_info + V_SCALE, tl.where(largest == 0, 0.0, v_scale))

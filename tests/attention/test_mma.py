@@ -59,6 +59,7 @@ def test_the_kernel_rounds_as_its_reference_does(form, dim, dtype):
     skip_without_fp8(FORMS[form][0])
     q, k, v = qkv(140, 200, heads=2, kv_heads=1, dim=dim, dtype=dtype)
     v[..., 3] *= 4
+    v[:, 70] /= 50
     call = Call(q, k, v, None, None, wants_lse=True)
     out, lse = launch.quantised_attention(call, *FORMS[form])
     assert worst_head_error(out.cpu(), quantised_reference(on_cpu(call), *FORMS[form])) < error(out, q, k, v) / 4
@@ -71,6 +72,25 @@ def test_scores_and_values_that_grow_from_tile_to_tile():
     q[..., 0] = 8
     k[0, :, 0, 0] = torch.tensor([0.0, -7, 14, 0]).repeat_interleave(64).to(k)  # 14 is 2**20 times the weight.
     v *= torch.tensor([1e6, 1e9, 1, 1e6]).repeat_interleave(64)[:, None, None].to(v)
+    assert error(launch.quantised_attention(Call(q, k, v, None, None), *FORMS[INT8_PV])[0], q, k, v) < bound(INT8_PV)
+
+
+@pytest.mark.parametrize(("size", "at"), [(0.02, 0), (0.0, 100), (0.3, 0), (1.0, 0)])
+def test_the_other_keys_in_the_tile_of_a_sink(size, at):
+    """The sink outweighs each 665 times, so that in 8 bits they would round to zero."""
+    q, k, v = qkv(32, 128, heads=1, dim=128)
+    q, k = q / 4, k / 4
+    q[..., 0], k[..., 0] = 8, 0
+    k[:, at, :, 0] = 6.5 * 128**0.5 / 8
+    v[:, at] *= size
+    assert error(launch.quantised_attention(Call(q, k, v, None, None), *FORMS[INT8_PV])[0], q, k, v) < bound(INT8_PV)
+
+
+@pytest.mark.parametrize("size", [3, 30, 1e4])
+def test_a_large_value_in_each_tile_that_no_query_attends_to(size):
+    q, k, v = qkv(32, 192, heads=1, dim=128)
+    q[..., 0], k[..., 0], k[:, 5::64, :, 0] = 8, 0, -25
+    v[:, 5::64] *= size
     assert error(launch.quantised_attention(Call(q, k, v, None, None), *FORMS[INT8_PV])[0], q, k, v) < bound(INT8_PV)
 
 
@@ -127,7 +147,7 @@ def test_other_calls_and_a_torch_without_nvrtc_get_the_portable_kernel(monkeypat
 
     q, k, v = qkv()
     plain, full_mask = Call(q, k, v, None, None), torch.ones(70, 150, dtype=torch.bool, device=DEVICE)
-    assert offered(plain) == offered(Call(q, k, v, full_mask[0], None, wants_lse=True)) == [True, False]
+    assert offered(plain) == offered(Call(q, k, v, full_mask[0], None, wants_lse=True)) == [True, False, False, False]
     others = [Call(*qkv(dim=dim), None, None) for dim in (32, 60, 160)]
     others += [Call(q, k, v, full_mask, None), Call(q, k, v, None, None, causal=True)]
     others += [Call(*qkv(dtype=torch.float32), None, None)]
