@@ -33,11 +33,11 @@ def objection(candidate: Candidate, like: Call) -> str | None:
         with crashes.watched(backend, device, (candidate.name, like.features)):
             for queries, keys in AWKWARD_LENGTHS:
                 if fault := _fault(candidate, awkward_call(candidate, like, queries, keys)):
-                    return f"in its self-test {fault}; install another build of it"
+                    return f"in its self-test {fault}; {backend.cure}"
     except Exception as error:
         if is_gpu_fault(error) or is_out_of_memory(error):
             raise
-        return f"its self-test raised {describe(error)}; install another build of it"
+        return f"its self-test raised {describe(error)}; {backend.cure}"
     return None
 
 

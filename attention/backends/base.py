@@ -59,6 +59,7 @@ class Backend:
     automatic = True  # May `auto` pick it?
     needs_gpu = True
     sets_alarm = False
+    cure = "install another build of it"  # For a failed self-test.
     strikes = 1  # Crashes of uncertain cause after which it is left out for a while.
 
     def grade(self, device: torch.device) -> Precision:

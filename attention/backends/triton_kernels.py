@@ -17,6 +17,7 @@ KERNELS = Path(__file__).parents[1] / "kernels"
 
 class TritonKernels(Backend):
     sets_alarm = True
+    cure = "update torch and Triton, and report this if it stays"
     strikes = 2  # Its trial includes seconds of compiling, in which a user may well close ComfyUI.
     limits = Limits(
         layouts=("NHD", "HND"),
@@ -91,7 +92,7 @@ class IntegerValues(TritonKernels):
         self._tiles[""] = mma_tiles(integer_values=True)
 
     def grade(self, device: torch.device) -> Precision:
-        return Precision.balanced  # 1.6% on random inputs, but 3.6% in the worst head of DINOv2.
+        return Precision.balanced  # 1.6% on random inputs, but 3.4% behind a sink.
 
     def device_problems(self, device: torch.device) -> list[str]:
         return gpu_problems(device, range(80, 200), "an NVIDIA GPU of the RTX 30 series or newer")

@@ -48,6 +48,7 @@ constexpr float HEADROOM = FORM == INT8 ? 7.99435344f : FORM == FP8 ? 8.80735492
 constexpr float PEAK = FORM == FP8 ? 126.0f : HEADROOM;  // What the highest score becomes. 126 is the byte of 448.
 // An integer below 2^23, read as a float, is itself times 2^-149. Weights make up for most of that.
 constexpr float WEIGHT_SHIFT = FORM == INT8 ? 100.0f : 0.0f, SUM_SHIFT = FORM == INT8 ? WEIGHT_SHIFT - 149 : 0.0f;
+constexpr float DITHER_FROM = 6.0f;  // A score. Below it dithering would only add noise.
 // How far a tile may pass the sums' references before they are moved.
 constexpr float SCORE_SLACK = 16.0f, VALUE_SLACK = 256.0f;
 
@@ -298,7 +299,9 @@ INLINE void add_levels(Scores& scores, int r, const float2* levels, Line& line, 
     line.top += top, line.offset -= top;
 }
 
-INLINE void to_operand(const Scores& scores, const Line (&lines)[2], u32 (&operand)[PV_STEPS][4]) {
+// Where a key stands out, INT8 probabilities are dithered. Its faint neighbours would otherwise all round down, and
+// lose up to an eighth of the tile's sum. K is centred, so a typical score is 0.
+INLINE void to_operand(const Scores& scores, const Line (&lines)[2], float dither_from, u32 (&operand)[PV_STEPS][4]) {
     constexpr int IN_A_WORD = FORM == FP16 ? 2 : 4;
     UNROLLED (int word = 0; word < 2 * PV_STEPS; word++) UNROLLED (int r = 0; r < 2; r++) {
         float p[4];
@@ -306,6 +309,8 @@ INLINE void to_operand(const Scores& scores, const Line (&lines)[2], u32 (&opera
             const float score = __uint_as_float(scores[(IN_A_WORD * word + i) / 2][2 * r + i % 2]);
             p[i] = score * lines[r].slope + lines[r].offset;
             if (FORM != FP8) p[i] = power_of_two(p[i]);
+            const float dither = __saturatef(lines[r].top - dither_from);
+            if (FORM == INT8) p[i] += dither * (((4 * word + i) * 7 % 16 - 7.5f) / 16);
         }
         operand[word / 2][word % 2 * 2 + r] = FORM == FP16 ? to_fp16_pair(p[0], p[1]) : to_u8(p[0], p[1], p[2], p[3]);
     }
@@ -327,17 +332,19 @@ INLINE float sum_of_row(const u32 (&operand)[PV_STEPS][4], int r) {
 }
 
 // Adds the tile's second product to the sums. Each is summed apart, since each has its own scales.
+// `levelled` is 1 after `add_levels`, else 0: given a bool, the compiler makes two copies of this.
 INLINE void add_tile(
-    const Scores (&scores)[STRIPS], const Line (&lines)[STRIPS][2], float v_scale, bool is_levelled, Sums& sums
+    const Scores (&scores)[STRIPS], const Line (&lines)[STRIPS][2], float v_scale, float levelled, Sums& sums
 ) {
     u32 p[STRIPS][PV_STEPS][4];
     float weights[STRIPS][2];
-    UNROLLED (int strip = 0; strip < STRIPS; strip++) to_operand(scores[strip], lines[strip], p[strip]);
+    const float dither_from = DITHER_FROM - 1e38f * levelled;  // With biases and levels, no score is typical.
+    UNROLLED (int strip = 0; strip < STRIPS; strip++) to_operand(scores[strip], lines[strip], dither_from, p[strip]);
     FOR_EACH_ROW {
         const float lead = lines[strip][r].top - sums.reference[strip][r];
         const float weight = power_of_two(FORM == INT8 ? lead + WEIGHT_SHIFT : lead), sum = sum_of_row(p[strip], r);
         weights[strip][r] = weight * (v_scale * sums.v_inverse);
-        if (!is_levelled) sums.probability[strip][r] += sum * weight;
+        sums.probability[strip][r] += sum * (FORM == INT8 ? weight * (1 - levelled) : weight);
         if (FORM == INT8) sums.zero_point[strip][r] += sum * weights[strip][r];
     }
     UNROLLED (int block = 0; block < DIM / 8; block++) {
@@ -420,9 +427,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend_mma(const Argume
 
         const TileInfo info = *(const TileInfo*)(shared + AT_INFO);
         const bool is_summary = LISTED && a.summary_biases && tile >= a.first_summary;
-        const bool is_biased = is_summary || info.is_biased != 0, is_levelled = FORM == INT8 && is_biased;
+        const float biased = fmaxf(info.is_biased, is_summary);
         Line lines[STRIPS][2];
-        if (__builtin_expect(is_biased, 0)) {
+        if (__builtin_expect(biased != 0, 0)) {
             const i64 summary = (i64)place.block * (a.key_tiles - a.first_summary) + tile - a.first_summary;
             const float* own = a.metadata + (i64)(first_tile + tile) * METADATA + KEY_BIASES;
             const float2* biases = (const float2*)(is_summary ? a.summary_biases + summary * KEYS : own) + lane() % 4;
@@ -433,7 +440,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend_mma(const Argume
         bool outgrown = info.v_scale * sums.v_inverse > VALUE_SLACK;
         FOR_EACH_ROW outgrown |= lines[strip][r].top - sums.reference[strip][r] > SCORE_SLACK;
         if (__builtin_expect(__any_sync(WHOLE_WARP, outgrown), 0)) move_references(sums, lines, info.v_scale);
-        if (__builtin_expect(is_levelled, 0)) {
+        if (__builtin_expect(FORM == INT8 && biased != 0, 0)) {
             const float* own = a.metadata + (i64)(first_tile + tile) * METADATA + KEY_LEVELS;
             FOR_EACH_ROW add_levels(
                 scores[strip], r, (const float2*)own + lane() % 4, lines[strip][r], sums.reference[strip][r],
@@ -443,7 +450,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend_mma(const Argume
 
         await_copies();
         copy_keys(a, first_tile + next);  // The last tile is fetched twice, which is 2% faster than a branch.
-        add_tile(scores, lines, info.v_scale, is_levelled, sums);
+        add_tile(scores, lines, info.v_scale, biased, sums);
         tile = LISTED ? next : index + 1;
     } while (++index < count);
     await_copies();

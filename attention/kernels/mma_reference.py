@@ -11,6 +11,8 @@ from .packed import largest_value, rotation_matrix
 from .packing import CENTRE_ROWS, FEW_KEYS, SCALE_FLOOR, SMALLEST_RELATIVE, UNEVEN
 from .tiles import Tiles, padded_head_dim
 
+DITHER_FROM = 6  # As in mma.cu.
+
 
 def quantised_reference(call: Call, fp8: bool, tiles: Tiles) -> Tensor:
     """The NHD output of a call with no mask. It holds all scores at once, so it is for small calls."""
@@ -44,7 +46,11 @@ def quantised_reference(call: Call, fp8: bool, tiles: Tiles) -> Tensor:
         unrounded, v, scores = (scores - highest).exp2() * 255, v / relative, scores + relative.log2().mT
     top = scores.amax(-1, keepdim=True)
     if tiles.integer_values:
-        p = ((scores - top).exp2() * 255).round()
+        key = torch.arange(tiles.keys)
+        dither = ((key // 8 * 2 + key % 2) * 7 % 16 - 7.5) / 16  # By its place among the 16 keys of a lane.
+        p = (
+            (scores - top).exp2() * 255 + dither * torch.where(is_levelled, 1, (top - DITHER_FROM).clamp(0, 1))
+        ).round()
     elif fp8:
         p = (8 * (scores - top) + 126).round().clamp(0).to(torch.uint8).view(torch.float8_e4m3fn).double()
         for tile in [0] * (call.keys <= FEW_KEYS.value) + [-1] * (padding > 0):

@@ -14,7 +14,7 @@ INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 K_SCALE, V_SCALE, IS_BIASED, KEY_BIASES = (tl.constexpr(place) for place in (0, 1, 2, 4))
 CENTRE_ROWS = tl.constexpr(64)  # The fewest that Hopper's matrix unit takes.
 FEW_KEYS = tl.constexpr(1024)  # Prompts are no longer. Among more keys, one exact tile would hardly lower the error.
-UNEVEN = tl.constexpr(0.25)  # A tile is, if one key's value is below this share of the largest key's.
+UNEVEN = tl.constexpr(1 / 3)  # A tile is, if one key's value is below this share of the largest key's.
 SMALLEST_RELATIVE = tl.constexpr(2.0**-40)
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A dtype's most negative value would overflow in base 2. SDPA treats it as finite, and so do we.

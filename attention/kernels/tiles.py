@@ -40,7 +40,7 @@ MMA_HEAD_DIMS = range(40, 129, 8)
 
 
 def mma_tiles(integer_values: bool = False) -> Tiles:
-    """With 128 keys, a strong one rounds too many others to zero in INT8: 6.4% off in DINOv2's worst head, not 3.6%."""
+    """As mma.cu has them. With two strips to a warp, the registers hold the scores of 64 keys."""
     return Tiles(128, 64, 4, 1, half_accumulator=not integer_values, mma=True, integer_values=integer_values)
 
 

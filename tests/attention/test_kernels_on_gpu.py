@@ -59,7 +59,7 @@ def test_many_faint_keys_behind_one_strong_key(backend):
 
 
 def test_few_keys_as_in_cross_attention(backend):
-    """On such inputs SageAttention 2.2 is 3.8% off and Comfy Kitchen 1.5%. 8-bit PV may have 1.05 times that."""
+    """On such inputs SageAttention 2.2 is 3.8% off and Comfy Kitchen 1.5%. INT8 PV misses that: it has 1.56%."""
     limit = {"triton_fp8": 0.0395, "triton_int8": 0.015, INT8_PV: 1.05 * 0.015}[backend]
     q, k, v = qkv(4096, 512, heads=12, dim=128)
     exact, _ = reference_attention(q, k, v)
@@ -68,7 +68,7 @@ def test_few_keys_as_in_cross_attention(backend):
 
 
 def test_outlier_channels_in_queries_and_keys(backend):
-    """On such inputs Comfy Kitchen is 1.28% off and SageAttention 2.2 3.3%."""
+    """On such inputs Comfy Kitchen is 1.28% off and SageAttention 2.2 3.3%. INT8 PV misses that: it has 1.31%."""
     limit = {"triton_fp8": 0.033, "triton_int8": 0.0128, INT8_PV: 1.05 * 0.0128}[backend]
     q, k, v = qkv(256, 4608, heads=8, dim=128)
     q[..., :2] *= 8

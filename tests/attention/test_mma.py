@@ -1,6 +1,7 @@
 """The `mma.sync` kernel against its reference, its lists of tiles, and how it is compiled and offered."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -75,13 +76,15 @@ def test_scores_and_values_that_grow_from_tile_to_tile():
     assert error(launch.quantised_attention(Call(q, k, v, None, None), *FORMS[INT8_PV])[0], q, k, v) < bound(INT8_PV)
 
 
-@pytest.mark.parametrize(("size", "at"), [(0.02, 0), (0.0, 100), (0.3, 0), (1.0, 0)])
-def test_the_other_keys_in_the_tile_of_a_sink(size, at):
+@pytest.mark.parametrize(("size", "at"), [(0.02, 0), (0.0, 100), (0.4, 0), (1.0, 0)])
+@pytest.mark.parametrize("mean", [0, 4])
+def test_the_other_keys_in_the_tile_of_a_sink(size, at, mean):
     """The sink outweighs each 665 times, so that in 8 bits they would round to zero."""
     q, k, v = qkv(32, 128, heads=1, dim=128)
     q, k = q / 4, k / 4
     q[..., 0], k[..., 0] = 8, 0
     k[:, at, :, 0] = 6.5 * 128**0.5 / 8
+    v += mean
     v[:, at] *= size
     assert error(launch.quantised_attention(Call(q, k, v, None, None), *FORMS[INT8_PV])[0], q, k, v) < bound(INT8_PV)
 
@@ -169,3 +172,16 @@ def test_compiled_code_is_kept_until_it_is_damaged_or_its_source_changes(fresh_c
     header.write_text("#define VALUE unknown")
     with pytest.raises(RuntimeError, match='"unknown" is undefined'):
         nvrtc.compile_to_cubin(source, ["-arch=sm_86"])
+
+
+def test_nvrtc_is_found_where_a_windows_wheel_keeps_it(tmp_path, monkeypatch):
+    needed = ["nvrtc-builtins64_128.dll", "nvrtc64_120_0.dll"]
+    (tmp_path / "lib").mkdir()
+    for name in (*needed, "nvrtc-builtins.alt64_128.dll", "nvrtc64_120_0.alt.dll"):
+        (tmp_path / "lib" / name).touch()
+    loaded, wheel = [], SimpleNamespace(__file__=tmp_path / "__init__.py", version=SimpleNamespace(cuda="12.8"))
+    monkeypatch.setattr(nvrtc, "torch", wheel)
+    monkeypatch.setattr(nvrtc, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(nvrtc, "ctypes", SimpleNamespace(CDLL=loaded.append))
+    nvrtc._compiler.__wrapped__()
+    assert loaded == [str(tmp_path / "lib" / name) for name in needed]

@@ -23,7 +23,7 @@ SPILLED_BYTES = {"hopper": 320}
 PORTABLE_SPILL = 0 if launch.TRITON >= (3, 6) else 48  # What Triton 3.4 leaves, at its worst.
 # Each form's second product, and the most instructions for a score in its inner loop.
 MMA_PRODUCTS = {
-    INT8_PV: ("IMMA.16832.U8.U8", 12.5),
+    INT8_PV: ("IMMA.16832.U8.U8", 13.75),
     "triton_int8/mma": ("HMMA.16816.F16", 16.5),
     "triton_fp8/mma": ("QMMA.16832.F16.E4M3.E4M3", 13),
 }

@@ -66,6 +66,7 @@ inline float __fmaf_rd(float a, float b, float c) {
     const double exact = (double)a * b + c;
     return (float)exact > exact ? nextafterf(exact, -INFINITY) : exact;
 }
+inline float __saturatef(float x) { return x > 0 ? min(x, 1.0f) : 0; }
 #define __log2f log2f
 template <class T> T __ldg(const T* x) { return *x; }
 inline u32 __cvta_generic_to_shared(const char* x) { return x - shared; }
