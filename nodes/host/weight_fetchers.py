@@ -80,7 +80,8 @@ def _with_activation(function: Function) -> Function:
             return otherwise(layer, *args, **kwargs)
         (x, activation), slot = args, layer.sagepatch_slot
         if slot.formula is formulas.rotated_int8_linear:
-            if (out := slot.formula(layer, x, *slot.inputs, activation)) is not None:
+            inputs: Any = (*slot.inputs, activation)
+            if (out := slot.formula(layer, x, *inputs)) is not None:
                 return out
         elif slot.formula is not None:
             return layer(activations[activation](x))
