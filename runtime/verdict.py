@@ -157,10 +157,11 @@ def _is_steady(rounds: Sequence[dict[Choice, float]]) -> bool:
 
 
 def _without_drift(rounds: Sequence[dict[Choice, float]]) -> dict[Choice, float]:
-    """Each choice's usual share of a round, at the pace of the fastest round. One lucky call then decides nothing."""
+    """Each choice's usual share of a round, at the usual pace of a round. One lucky call then decides nothing."""
     paces = [statistics.geometric_mean(each.values()) for each in rounds]
+    usual = statistics.median(paces)
     return {
-        choice: min(paces) * statistics.median(each[choice] / pace for each, pace in zip(rounds, paces, strict=True))
+        choice: usual * statistics.median(each[choice] / pace for each, pace in zip(rounds, paces, strict=True))
         for choice in rounds[0]
     }
 

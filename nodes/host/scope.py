@@ -186,11 +186,11 @@ class Scope:
             self.is_training |= torch.is_grad_enabled()
             if torch.is_grad_enabled() or not (self._patches.attention or self._patches.compile):
                 return executor(*args, **conditions)
-            if args[0].is_cuda and host_pins_memory():  # That gains also where every part has stepped aside.
-                args = (args[0], *map(pinned, args[1:]))
-                conditions = {name: pinned(condition) for name, condition in conditions.items()}
             if supervised and not supervised.supervisor.has_work:
                 return executor(*args, **conditions)
+            if args[0].is_cuda and host_pins_memory():
+                args = (args[0], *map(pinned, args[1:]))
+                conditions = {name: pinned(condition) for name, condition in conditions.items()}
             stack.enter_context(notices.speaking_for(self._patches.nodes))  # Each device has a thread of its own.
             stack.enter_context(recorder_known())
             return self._with_supervisor(executor, args, conditions)
