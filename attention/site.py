@@ -42,8 +42,8 @@ class Site:
         self._request, self._first_step, self._device = request, run.step, call.device
         self._route = selection.route_for(call, request, run.report)
         self._bound = Precision[request.precision].bound(call.q.dtype)
-        # It grows with each call. Sites start apart, so that every step checks some.
-        self._phase = 2 * (run.block + 1) + run.position
+        # Sites start apart, so that every step checks some.
+        self._phase, self._calls = 2 * (run.block + 1) + run.position, 0
         lead = 0.0 if not run.in_model else CHECKING_MS if repair.may_take(call) else WAITING_MS
         self._row: repair.Row | None = None
         self.compared_rows = 0  # In the call whose finding is still unread.
@@ -157,10 +157,11 @@ class Site:
             raise FailedCheck(self.fault)
         sample, row = None, self._row
         is_due = not run.is_capturing and self.is_due(run)
-        if is_due or self._phase % CHECK_INTERVAL == 0:
+        phase = self._phase + (0 if run.is_replayed else self._calls)
+        if is_due or phase % CHECK_INTERVAL == 0:
             with one_off():
-                sample = Sample(call, self._phase + ((is_due and run.is_replayed and run.step) or 0))
-        self._phase += not run.is_replayed
+                sample = Sample(call, phase + (run.step or 0) * (is_due and run.compares_all))
+        self._calls += 1
         call.alarm = None if row is None else row.alarm
         result = self._launch(call)
         if row is None:

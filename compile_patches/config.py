@@ -68,7 +68,7 @@ def missing(settings: Settings) -> list[str]:
 
 def require_compiler() -> None:
     """Raises if this torch lacks a name or a setting that compiling safely needs."""
-    for name in torch_private.NAMES.keys() - {"cache_entries", "InductorKernel"}:
+    for name in torch_private.NAMES.keys() - {"cache_entries", "InductorKernel", "clear_cublas_workspaces"}:
         torch_private.private(name)
     if lacking := missing(ESSENTIAL):
         raise torch_private.MovedError(lacking[0])

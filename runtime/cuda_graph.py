@@ -25,10 +25,14 @@ FAULTS = {  # By torch's words for them.
     "between CPU and CUDA": "copies from the CPU in the middle of a step",
 }
 
+_unreleased: set["CudaGraph"] = set()
+
 
 class CudaGraph:
     def __init__(self, device: torch.device) -> None:
         self._device, self._graph = device, torch.cuda.CUDAGraph()
+        self._clear_workspaces = private("clear_cublas_workspaces")
+        _unreleased.add(self)
 
     def capture(self, work: Callable[[], None]) -> None:
         """`work` has run before, and leaves its result in tensors that exist already."""
@@ -58,6 +62,9 @@ class CudaGraph:
         """The driver would keep a graph's memory for later graphs, out of the reach of the VAE or another model."""
         torch.cuda.synchronize(self._device)
         self._graph.reset()
+        _unreleased.discard(self)
+        if not _unreleased:  # All graphs share the workspaces of the capture stream: 33 MB on Hopper.
+            self._clear_workspaces()
         ctypes.CDLL("nvcuda" if sys.platform == "win32" else "libcuda.so.1").cuDeviceGraphMemTrim(self._device.index)
 
     def _end_early(self) -> None:

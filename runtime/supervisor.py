@@ -249,11 +249,12 @@ class Supervisor:
             self._follow(verdict, call)
             is_provisional = comparison.is_provisional and not self._replayed_parts
             self._provisional = (record, call.shapes()) if is_provisional else None
-            if comparison.first_output_is_sound and len(self.active) == len(parts) and not self._replayed_parts:
+            if comparison.first_output_is_sound and len(self.active) == len(parts):
                 after_first.restore()
                 return output
         del output, after_first
         saved.restore()
+        saved.tensors.clear()  # Stock may make the next call, and needs all the memory that it would have without us.
         for part in parts.values():
             part.start_over()
         return self._sound_output(call)[0] if needs_output else None

@@ -17,6 +17,7 @@ NAMES = {
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "default_cache_dir": "torch._inductor.runtime.cache_dir_utils:default_cache_dir",
     "clear_caches": f"torch._inductor.utils:clear_{'inductor_' if torch.__version__ < '2.8' else ''}caches",
+    "clear_cublas_workspaces": "torch._C:_cuda_clearCublasWorkspaces",
     "InductorKernel": "torch._inductor.runtime.triton_heuristics:CachingAutotuner",
     "global_hooks": "torch.nn.modules.module:_global_forward_hooks",
     "global_pre_hooks": "torch.nn.modules.module:_global_forward_pre_hooks",

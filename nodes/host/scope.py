@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...attention.selection import retry_unfinished_plans
 from ...runtime.forwards import put_back, wrapped_forwards
+from ...runtime.frames import with_room
 from ...runtime.replay import MOST_CAPTURES, REPLAY, Replay
 from ...runtime.saved_inputs import SavedInputs
 from ...runtime.supervisor import BeginAgain, Supervisor
@@ -109,7 +110,9 @@ def _around_model(guiders: "Scope | None", executor: WrapperExecutor, *args: Any
     scope = getattr(executor.class_obj.current_patcher, OWN_SCOPE, guiders)
     if guiders is not None and scope is not guiders:
         guiders.shares_its_steps = True
-    return executor(*args, **conditions) if scope is None else scope.around_model(executor, *args, **conditions)
+    if scope is None:
+        return executor(*args, **conditions)
+    return with_room(scope.around_model, executor, *args, **conditions)
 
 
 class Scope:

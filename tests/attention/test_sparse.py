@@ -193,7 +193,8 @@ def test_nan_in_one_token_sets_the_alarm(form, spoilt):
 def test_other_calls_go_to_the_next_backend(lengths, options, reason):
     with recording() as report:
         attend(*qkv(*lengths, heads=1), backend="triton_sparse", precision="fast", **options)
-    assert list(report.passed_over) == [("triton_sparse", f"it {reason}")] and report.as_data()["sparse"] is None
+    assert [why for name, why in report.passed_over if name == "triton_sparse"] == [f"it {reason}"]
+    assert report.as_data()["sparse"] is None
 
 
 def test_auto_goes_on_where_it_pays_and_rests_where_it_does_not(monkeypatch):

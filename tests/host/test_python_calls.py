@@ -68,3 +68,25 @@ def test_a_block_call_with_both_nodes(graphs, monkeypatch):
 def test_none_in_a_block_once_a_part_has_stepped_aside(monkeypatch):
     monkeypatch.setattr(verdict, "LEAST_GAIN", 100)
     assert not in_each_block(lambda model: SagePatchAttention.execute(model)[0], monkeypatch)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts page faults")
+def test_no_depth_of_the_stack_makes_a_hot_call_map_memory(wan, monkeypatch):
+    import resource
+
+    def faults_at(depth):
+        if depth:
+            return faults_at(depth - 1)
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        for _ in range(200):
+            (lambda: None)()
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    def inside(*arguments):
+        faults.extend(map(faults_at, range(300)))
+        return pad(*arguments)
+
+    faults, pad = [], comfy.ldm.common_dit.pad_to_patch_size
+    monkeypatch.setattr(comfy.ldm.common_dit, "pad_to_patch_size", inside)
+    wan.sample(patched(wan.model, "native"), steps=1)
+    assert max(faults) < 50
