@@ -4,6 +4,8 @@ import collections
 import sys
 from pathlib import Path
 
+import comfy.ldm.common_dit
+import pytest
 import torch
 
 from sagepatch.attention import site
