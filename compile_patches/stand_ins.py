@@ -31,6 +31,11 @@ class Slot:
         self.formula: Formula | None = None
         self.inputs: tuple[Any, ...] = ()
 
+    def may_use_op(self) -> bool:
+        """While tracing. What a pack's code has just set on the layer exists only once the graph has ended."""
+        functions = (getattr(self.layer, name, None) for name in ("weight_function", "bias_function"))
+        return not (self.stays_opaque and any(functions))
+
 
 class Weights:
     """Fills the slots of one block for the length of each call. This one leaves every layer opaque."""
@@ -63,7 +68,7 @@ def _stand_in(slot: Slot) -> Forward:
                 # This fixes the width in the graph, where `shapes` at `dynamic` would leave it open.
                 assert width is None or out.shape[-1] == slot.layer.out_features
                 return out
-            if torch.compiler.is_dynamo_compiling():
+            if torch.compiler.is_dynamo_compiling() and slot.may_use_op():
                 return opaque_layer(x, place, x.shape[-1] if width is None else width)
         return _outside_graph(own, x, *args, **kwargs)
 

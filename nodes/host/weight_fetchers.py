@@ -85,7 +85,7 @@ def _with_activation(function: Function) -> Function:
                 return out
         elif slot.formula is not None:
             return layer(activations[activation](x))
-        if slot.after_activation is None or not torch.compiler.is_dynamo_compiling():
+        if slot.after_activation is None or not (torch.compiler.is_dynamo_compiling() and slot.may_use_op()):
             return otherwise(layer, x, activation)
         return opaque_layer(x, slot.place, layer.out_features, activation)
 

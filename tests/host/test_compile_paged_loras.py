@@ -91,11 +91,12 @@ def test_a_layer_that_is_fetched_in_mid_block_overwrites_no_weight_of_the_block(
 
 
 @pytest.mark.parametrize("place", ["self_attn.o", "self_attn", ""])
-def test_a_hook_that_changes_a_weight_while_its_block_runs(load, graphs, monkeypatch, place):
+@pytest.mark.parametrize("hide", [torch.compiler.disable, lambda function: function], ids=["untraced", "traced"])
+def test_a_hook_that_changes_a_weight_while_its_block_runs(load, graphs, monkeypatch, place, hide):
     wan = load()
     pager, plain = Pager(monkeypatch, wan), wan.sample()
     block, tripled = pager.blocks[0], [lambda weight: weight * 3]
-    change = torch.compiler.disable(lambda functions: setattr(block.self_attn.o, "weight_function", functions))
+    change = hide(lambda functions: setattr(block.self_attn.o, "weight_function", functions))
     own = (module := block.get_submodule(place)).forward
     if place == "self_attn.o":
         module.register_forward_pre_hook(lambda *_: change(tripled))

@@ -76,12 +76,15 @@ def test_none_in_a_block_once_a_part_has_stepped_aside(monkeypatch):
 def test_no_depth_of_the_stack_makes_a_hot_call_map_memory(wan, monkeypatch):
     import resource
 
+    def hot(a, b, c, d, e, f, g, h, i, j, k, m):
+        """Its frame is larger than the step from one depth to the next."""
+
     def faults_at(depth):
         if depth:
             return faults_at(depth - 1)
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
         for _ in range(200):
-            (lambda: None)()
+            hot(*range(12))
         return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
     def inside(*arguments):
