@@ -18,7 +18,7 @@ from ..request import Request
 from .budgets import ERROR, KEPT, MENDED, SHARE, WORDS, Budgets
 
 DENSE_TWINS = {"hopper": "triton_fp8/hopper", "mma": "triton_int8_pv"}  # The kernel that each form runs, by its name.
-# Regrouping, routing and the audit take as long as so many more keys would, and a fixed time. On an H100.
+# Regrouping, routing and the audit take as long as so many more keys would, and a fixed time. On an H200.
 OVERHEAD_KEYS, OVERHEAD_MS = 6000, 0.3
 TYPICAL_SHARE = 0.3  # `auto` tries a layer only if it would gain at this share.
 WASTE = 0.015  # Of a layer's time: what `auto` spends on trying again where sparse attention did not pay.
