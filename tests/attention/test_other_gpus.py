@@ -59,7 +59,7 @@ def test_the_largest_call_fits_a_geforce_cards_shared_memory():
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[86] * 1024
 
 
-@pytest.mark.parametrize(("generation", "options"), [(86, "sparse fp32 keys"), (90, "sparse")])
+@pytest.mark.parametrize(("generation", "options"), [(86, "sparse fp32 keys"), (90, "sparse"), (120, "sparse")])
 def test_sparse_attentions_kernels_compile_and_fit(generation, options):
     if generation == 90 and not launch.HAS_GLUON:
         pytest.skip("needs Gluon")
