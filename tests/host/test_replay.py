@@ -116,6 +116,7 @@ def test_a_change_between_steps_ends_it(wan, monkeypatch, inside, what):
             }[what]()
 
     runs = []
+    wan.sample(kept(both(wan.model), True), steps=8)  # A model's first run keeps more of its calls in Python.
     for model in (wan.model, kept(both(wan.model), True)):
         with monkeypatch.context() as changes:
             runs.append(wan.sample(model, steps=8, callback=change))
@@ -123,7 +124,7 @@ def test_a_change_between_steps_ends_it(wan, monkeypatch, inside, what):
             hooks.pop().remove()
     stock, ours = runs
     assert ours.error_against(stock) < 1e-4 < 0.01 < wan.sample(steps=8).error_against(stock)
-    assert ours.compile["replayed_calls"] in (2, 3) and "changed between steps" in ours.compile["not_replayed"]
+    assert ours.compile["replayed_calls"] == 3 and "changed between steps" in ours.compile["not_replayed"]
 
 
 def test_a_module_that_counts_its_calls_is_never_captured(wan, card, inside, monkeypatch):
