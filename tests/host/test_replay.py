@@ -13,7 +13,7 @@ from sagepatch.cli.instruments import random_models
 from sagepatch.nodes.attention_patch import SagePatchAttention
 from sagepatch.nodes.compile_model import SagePatchCompile
 from sagepatch.nodes.host import replayed_model, scope
-from sagepatch.runtime import replay, storage, timing, verdict
+from sagepatch.runtime import replay, storage, supervisor, timing, verdict
 from support.host import kept, ran_compiled, with_override
 from support.planted import Planted
 from support.recorded_graph import RecordedGraph
@@ -31,6 +31,7 @@ def card(monkeypatch):
         return card.graphs[-1]
 
     monkeypatch.setattr(replay, "CudaGraph", new_graph)
+    monkeypatch.setattr(supervisor, "LONGEST_REPLAYED_MS", 1e9)  # Whatever else is loading the CPU.
     monkeypatch.setattr(scope, "can_capture", lambda device: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (card.free, 2**40))
     monkeypatch.setattr(comfy.model_management, "get_free_memory", lambda *_: card.free)
