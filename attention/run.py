@@ -33,9 +33,8 @@ class Run:
         self.is_capturing = False  # Its own model call is going into a CUDA graph, with the sites that it has.
         self.forced_share = 0.0  # Only to measure speed: see Budgets.
         # What holds in the present model call.
-        self.tries_sparse = (
-            False  # May `auto`? It takes a run that lasts, and that knows where the picture's tokens are.
-        )
+        # May `auto` try sparse attention? It takes a run that lasts, and that knows where the picture's tokens are.
+        self.tries_sparse = False
         self.picture_tokens: tuple[int, ...] | None = None  # How many of a call's tokens they can be. None: all.
         self.request = Request()
         self.exact_blocks: frozenset[int] = frozenset()

@@ -104,8 +104,7 @@ def _waits_raise() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(earlier)
 
 
-@contextlib.contextmanager
-def _inductor_given_addresses() -> Iterator[None]:
+def _inductor_given_addresses() -> contextlib.AbstractContextManager[None]:
     """Given a tensor, a Triton launcher asks the driver about its memory, which cudaMallocAsync has yet to map."""
     kernel_class = private("InductorKernel")
     run = kernel_class.run
@@ -113,8 +112,4 @@ def _inductor_given_addresses() -> Iterator[None]:
     def with_addresses(kernel: Any, *arguments: Any, **options: Any) -> Any:
         return run(kernel, *(x.data_ptr() if isinstance(x, Tensor) and x.is_cuda else x for x in arguments), **options)
 
-    kernel_class.run = with_addresses
-    try:
-        yield
-    finally:
-        kernel_class.run = run
+    return held_attribute(kernel_class, "run").held_at(with_addresses)

@@ -191,7 +191,7 @@ class Replay:
         return output
 
     def _capture_and_run(self, call: ModelCall, parts: Sequence[Part], inputs: Inputs, key: Hashable) -> Any:
-        """The same. The first graph for such inputs is only compared with Python's result."""
+        """The output, or None. The first graph for such inputs is only compared with Python's result."""
         saved, signature = call.saved(), tuple((x.shape, x.dtype) for x in inputs.tensors)
         self._unless_refused(lambda: self._capture(call, parts, inputs, key))
         if key in self._graphs and signature in self._model.verified:

@@ -52,9 +52,8 @@ class ReplayedModel(replay.Model):
     def __init__(self, model: BaseModel, device: torch.device) -> None:
         self._model, self._device = model, device
         self.verified = _verified.setdefault(model.diffusion_model, set())
-        self._containers: list[
-            Iterable[Any]
-        ] = []  # Live views of what the modules, their classes and their files hold.
+        # Live views of what the modules, their classes and their files hold.
+        self._containers: list[Iterable[Any]] = []
         self._contents: list[Any] = []
         self._resident_at: list[int] | None = None
 
